@@ -1,0 +1,1 @@
+"""The built-in backends. Each subpackage is a plugin and is found by its folder."""

@@ -1,0 +1,3 @@
+from opsdispatch.cli import main
+
+raise SystemExit(main())

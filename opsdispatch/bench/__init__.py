@@ -1,0 +1,1 @@
+"""Workloads, peers and floors. Every measured figure comes from here."""

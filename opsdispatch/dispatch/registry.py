@@ -1,0 +1,124 @@
+"""Loads each plugin apart from the others, and keeps the cause of each failure."""
+
+import functools
+import importlib
+import os
+import pkgutil
+import re
+import threading
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from importlib.metadata import entry_points
+
+import pluggy
+
+from opsdispatch import backends as built_in
+from opsdispatch.plugin import API_VERSION, PRIMITIVES, Backend, Device, Unavailable
+
+Source = tuple[str, Callable[[], object]]
+
+_NAME = re.compile(r"[a-z0-9][a-z0-9_.-]*")
+_lock = threading.RLock()
+
+
+class _Hooks:
+    @pluggy.HookspecMarker("opsdispatch")
+    def opsdispatch_backends(self) -> Iterable[Backend]:
+        """Returns the plugin's backends."""
+        raise NotImplementedError
+
+
+def describe(error: Exception) -> str:
+    """The cause, with the type of any exception that was not raised on purpose."""
+    return str(error) if isinstance(error, Unavailable) else f"{type(error).__name__}: {error}"
+
+
+class Registry:
+    """The backends of some plugins, by name."""
+
+    def __init__(self, sources: Iterable[Source]) -> None:
+        self.backends: dict[str, Backend] = {}
+        self.failures: dict[str, str] = {}
+        self._probed: dict[str, Sequence[Device] | Unavailable] = {}
+        for name, load in sources:
+            try:
+                self._add(load())
+            except Exception as error:
+                self.failures[name] = describe(error)
+                _warn(f"the plugin '{name}' was not loaded", error)
+
+    def _add(self, plugin: object) -> None:
+        manager = pluggy.PluginManager("opsdispatch")
+        manager.add_hookspecs(_Hooks)
+        manager.register(plugin)
+        results = manager.hook.opsdispatch_backends()
+        if not results:
+            raise Unavailable("it has no opsdispatch_backends hook that returns backends")
+        added: dict[str, Backend] = {}
+        for backend in [results[0]] if isinstance(results[0], Backend) else results[0]:
+            _validate(backend)
+            if backend.name in ("auto", *self.backends, *added):
+                raise Unavailable(f"the backend name '{backend.name}' is taken")
+            added[backend.name] = backend
+        self.backends.update(added)
+
+    def devices(self, backend: Backend) -> Sequence[Device] | Unavailable:
+        """The backend's devices, or why it has none."""
+        with _lock:
+            if backend.name not in self._probed:
+                self._probed[backend.name] = _probe(backend)
+            return self._probed[backend.name]
+
+
+def _validate(backend: Backend) -> None:
+    if not isinstance(backend, Backend):
+        raise Unavailable(f"its hook gave a {type(backend).__name__}, not a Backend")
+    if backend.api_version > API_VERSION:
+        raise Unavailable(
+            f"it needs plugin API {backend.api_version}, and this is {API_VERSION}",
+            remedy="upgrade opsdispatch",
+        )
+    for name in (backend.name, *(kernel.name for kernel in backend.kernels)):
+        if not _NAME.fullmatch(name):
+            raise Unavailable(f"'{name}' is not a name of lower-case letters, digits and _.-")
+    for kernel in backend.kernels:
+        if kernel.op not in PRIMITIVES:
+            raise Unavailable(f"it declares the op '{kernel.op}', not {', '.join(PRIMITIVES)}")
+
+
+def _probe(backend: Backend) -> Sequence[Device] | Unavailable:
+    try:
+        return tuple(backend.probe()) or Unavailable("it found no device")
+    except Unavailable as error:
+        return error.with_traceback(None)
+    except Exception as error:
+        _warn(f"the probe of the backend '{backend.name}' failed", error)
+        return Unavailable(f"its probe raised {describe(error)}")
+
+
+def _warn(what: str, error: Exception) -> None:
+    warnings.warn(f"opsdispatch: {what}: {describe(error)}", RuntimeWarning, stacklevel=2)
+
+
+def _sources() -> Iterator[Source]:
+    folders = [module.name for module in pkgutil.iter_modules(built_in.__path__)]
+    for module in (*(f"backends.{folder}" for folder in folders), "reference"):
+        load = functools.partial(importlib.import_module, f"opsdispatch.{module}")
+        yield module.rpartition(".")[2], load
+    allowed = os.environ.get("OPSDISPATCH_PLUGINS")
+    names = None if allowed is None else allowed.lower().replace(",", " ").split()
+    for entry in sorted(entry_points(group="opsdispatch"), key=lambda entry: entry.name):
+        if names is None or entry.name.lower() in names:
+            yield entry.name.lower(), entry.load
+
+
+_registry: Registry | None = None
+
+
+def registry() -> Registry:
+    """The installed backends, loaded at first use."""
+    global _registry
+    with _lock:
+        if _registry is None:
+            _registry = Registry(_sources())
+        return _registry

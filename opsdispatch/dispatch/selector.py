@@ -1,0 +1,245 @@
+"""Chooses the kernel for a problem, and keeps the reason why each other one was not chosen."""
+
+import functools
+import logging
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from types import MappingProxyType
+
+import torch
+
+from opsdispatch.dispatch.registry import describe, registry
+from opsdispatch.dispatch.request import AUTO, BackendError, Entry, parse
+from opsdispatch.plugin import Backend, Device, Kernel, Problem, Run, Unavailable
+
+_CACHED_CHOICES = 4096
+
+_log = logging.getLogger("opsdispatch")
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The outcome of one selection."""
+
+    problem: Problem
+    backend: str
+    kernel: str
+    rejected: Mapping[str, tuple[str, ...]]
+    """The reasons of each other kernel, under `backend/kernel`."""
+    run: Run = field(repr=False)
+    fills_leftover: bool = field(repr=False)
+
+    @property
+    def op(self) -> str:
+        return self.problem.op
+
+    def __str__(self) -> str:
+        return f"{self.problem} -> {self.backend}/{self.kernel}\n{_table(self.rejected)}".rstrip()
+
+
+def select(
+    request: str,
+    op: str,
+    like: torch.Tensor,
+    k: int,
+    n: int,
+    rows: int,
+    segments: int,
+    flags: tuple[str, ...] = (),
+) -> Choice:
+    """The kernel for a call with the device and dtype of `like`."""
+    request = request or os.environ.get("OPSDISPATCH_BACKEND", AUTO)
+    return _select(
+        request, op, like.device, like.dtype, k, n, rows.bit_length(), segments.bit_length(), flags
+    )
+
+
+@functools.lru_cache(maxsize=_CACHED_CHOICES)
+def _select(
+    request: str,
+    op: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    k: int,
+    n: int,
+    row_bits: int,
+    segment_bits: int,
+    flags: tuple[str, ...],
+) -> Choice:
+    problem = Problem(
+        op=op,
+        device=device,
+        dtype=dtype,
+        k=k,
+        n=n,
+        rows=1 << row_bits,
+        segments=1 << segment_bits,
+        flags=frozenset(flags),
+    )
+    choice = _Search(problem, request).choose()
+    _log.debug("%s", choice)
+    return choice
+
+
+def forget_choices() -> None:
+    """For when the registry has been replaced."""
+    _select.cache_clear()
+    _warn_once.cache_clear()
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    backend: Backend
+    kernel: Kernel
+    device: Device
+    doubts: tuple[str, ...]
+
+
+class _Search:
+    """One pass over the entries of a request."""
+
+    def __init__(self, problem: Problem, request: str) -> None:
+        self.problem = problem
+        self.request = request
+        self.registry = registry()
+        self.rejected: dict[str, tuple[str, ...]] = {}
+        self.not_installed: dict[str, str] = {}
+
+    def choose(self) -> Choice:
+        for entry in parse(self.request):
+            able = sorted(self._candidates(entry), key=lambda c: (bool(c.doubts), -c.kernel.rank))
+            for place, candidate in enumerate(able):
+                if run := self._build(candidate):
+                    return self._settle(candidate, run, able[place + 1 :])
+        hint = "Run `opsdispatch info` to see the backends."
+        if Entry(AUTO) not in parse(self.request):
+            hint = (
+                f"Set OPSDISPATCH_BACKEND={self.request},auto to allow another backend, "
+                "or run `opsdispatch info`."
+            )
+        raise BackendError(
+            f"no kernel of backend '{self.request}' can run {self.problem}:\n"
+            f"{_table(self.rejected)}\n{hint}"
+        )
+
+    def _kernels(self, backend: Backend) -> list[Kernel]:
+        return [kernel for kernel in backend.kernels if kernel.op == self.problem.op]
+
+    def _reject(self, backend: Backend, kernel: Kernel, *reasons: str) -> None:
+        label = f"{backend.name}/{kernel.name}"
+        self.rejected[label] = tuple(dict.fromkeys(self.rejected.get(label, ()) + reasons))
+
+    def _candidates(self, entry: Entry) -> Iterator[_Candidate]:
+        if entry.backend == AUTO:
+            backends = list(self.registry.backends.values())
+        elif entry.backend in self.registry.backends:
+            backends = [self.registry.backends[entry.backend]]
+            if not self._kernels(backends[0]):
+                self.rejected[entry.backend] = (f"has no kernel for {self.problem.op}",)
+        else:
+            backends = []
+            cause = self.registry.failures[entry.backend]
+            self.rejected[entry.backend] = (f"was not loaded: {cause}",)
+        for backend in backends:
+            kernels = self._kernels(backend)
+            for kernel in [each for each in kernels if each.name == entry.kernel] or kernels:
+                for device in self._devices(backend, kernel, entry):
+                    yield from self._judge(backend, kernel, device, entry)
+
+    def _devices(self, backend: Backend, kernel: Kernel, entry: Entry) -> list[Device]:
+        """Where the kernel might run. The backend is probed only if it takes such tensors."""
+        where = self.problem.device
+        if backend.device_types is not None and where.type not in backend.device_types:
+            self._reject(backend, kernel, f"takes tensors on {' or '.join(backend.device_types)}")
+            return []
+        found = self.registry.devices(backend)
+        if isinstance(found, Unavailable):
+            self._reject(backend, kernel, f"is unavailable: {found}")
+            if found.remedy and not self._wrong_dtype(kernel):
+                self.not_installed[backend.name] = str(found)
+            return []
+        named = [device for device in found if entry.device in (None, device.index)]
+        usable = [device for device in named if device.torch_device in (None, where)]
+        if not named:
+            indices = ", ".join(str(device.index) for device in found)
+            self._reject(backend, kernel, f"has no device {entry.device}, only {indices}")
+        elif not usable:
+            self._reject(backend, kernel, *(f"takes tensors on {d.torch_device}" for d in named))
+        return usable
+
+    def _wrong_dtype(self, kernel: Kernel) -> list[str]:
+        if kernel.dtypes is None or self.problem.dtype in kernel.dtypes:
+            return []
+        return ["takes " + " or ".join(str(d).removeprefix("torch.") for d in kernel.dtypes)]
+
+    def _judge(
+        self, backend: Backend, kernel: Kernel, device: Device, entry: Entry
+    ) -> Iterator[_Candidate]:
+        reasons = [
+            f"needs the feature {feature}, which {device.name} lacks"
+            for feature in kernel.features
+            if feature not in device.features
+        ] + self._wrong_dtype(kernel)
+        doubts: list[str] = []
+        try:
+            reasons += kernel.cannot(self.problem, device)
+            if not reasons:
+                doubts += kernel.should_not(self.problem, device)
+        except Exception as error:
+            self._broken(backend, kernel, "could not judge the problem", error)
+            return
+        if "software" in device.features:
+            doubts.append(f"{device.name} is a software device")
+        if entry.backend == AUTO:
+            reasons += doubts
+        if reasons:
+            self._reject(backend, kernel, *reasons)
+        else:
+            yield _Candidate(backend, kernel, device, tuple(doubts))
+
+    def _build(self, candidate: _Candidate) -> Run | None:
+        kernel = candidate.kernel
+        try:
+            return kernel.build(self.problem, candidate.device) if kernel.build else kernel.run
+        except torch.OutOfMemoryError:
+            raise  # passing, so it must not end in a cached choice of a slower kernel
+        except Exception as error:
+            self._broken(candidate.backend, kernel, "could not be built", error)
+            return None
+
+    def _broken(self, backend: Backend, kernel: Kernel, what: str, error: Exception) -> None:
+        self._reject(backend, kernel, f"{what}: {describe(error)}")
+        _warn_once(f"the kernel {backend.name}/{kernel.name} {what}: {describe(error)}")
+
+    def _settle(self, winner: _Candidate, run: Run, losers: list[_Candidate]) -> Choice:
+        label = f"{winner.backend.name}/{winner.kernel.name}"
+        for loser in losers:
+            self._reject(loser.backend, loser.kernel, *loser.doubts or [f"ranks below {label}"])
+        unasked = (f"was not asked for by '{self.request}'",)
+        for backend in self.registry.backends.values():
+            for kernel in self._kernels(backend):
+                self.rejected.setdefault(f"{backend.name}/{kernel.name}", unasked)
+        del self.rejected[label]
+        if winner.kernel.rank <= 0:
+            for name, cause in self.not_installed.items():
+                _warn_once(f"using the slow {winner.backend.name} in place of '{name}': {cause}")
+        return Choice(
+            self.problem,
+            winner.backend.name,
+            winner.kernel.name,
+            MappingProxyType(self.rejected),
+            run,
+            winner.kernel.fills_leftover,
+        )
+
+
+@functools.lru_cache(maxsize=256)
+def _warn_once(message: str) -> None:
+    warnings.warn(f"opsdispatch: {message}", RuntimeWarning, stacklevel=2)
+
+
+def _table(rejected: Mapping[str, tuple[str, ...]]) -> str:
+    width = max(map(len, rejected), default=0)
+    return "\n".join(f"  {name:{width}}  {'; '.join(why)}" for name, why in rejected.items())

@@ -1,0 +1,65 @@
+"""`HeteroLinear` on `typed_matmul`."""
+
+from typing import Any
+
+import torch
+import torch_geometric.nn
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from opsdispatch.ops import typed_matmul
+
+
+class HeteroLinear(torch_geometric.nn.HeteroLinear):
+    """PyG's `HeteroLinear` in one fused product, whatever the order of the rows.
+
+    It takes features `(*, in_channels)` and types `(*)`, or a `Segments` over the flattened rows.
+    `is_sorted` is accepted and never relied on.
+    """
+
+    in_channels: int
+
+    def forward(self, x: Tensor, type_vec: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():
+            _require_features(x)
+        if x.dim() == 2:
+            return self._transform(x, type_vec)
+        leading = list(x.shape[:-1])
+        if isinstance(type_vec, Tensor):
+            if not torch.jit.is_tracing() and list(type_vec.shape) != leading:
+                raise ValueError(
+                    f"HeteroLinear: type_vec must have the shape {leading} to match x "
+                    f"{list(x.shape)}, got {list(type_vec.shape)}"
+                )
+            type_vec = type_vec.flatten()
+        out = self._transform(x.unsqueeze(0).flatten(0, -2), type_vec)
+        return out.view(leading + [out.shape[1]])  # noqa: RUF005 (TorchScript has no unpacking)
+
+    def _transform(self, x: Tensor, type_vec: Tensor) -> Tensor:
+        if torch.jit.is_scripting():
+            out: Tensor = torch.ops.opsdispatch.typed_matmul(x, type_vec, self.weight, self.bias)
+        else:
+            out = typed_matmul(x, type_vec, self.weight, self.bias)
+        return out.to(x.dtype)  # as PyG's does under autocast
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        # A lazy weight cannot be detached.
+        lazy = is_lazy(self._parameters.get("weight"))
+        super()._save_to_state_dict(destination, prefix, keep_vars or lazy)
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
+        weight, loaded = self._parameters.get("weight"), state_dict.get(prefix + "weight")
+        if is_lazy(weight) and isinstance(loaded, Tensor) and not is_lazy(loaded):
+            self.in_channels = loaded.shape[1]
+            weight.materialize((self.num_types, self.in_channels, self.out_channels))
+            if hasattr(self, "_hook"):
+                self._hook.remove()
+                del self._hook
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def _require_features(x: object) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"HeteroLinear: x must be a tensor, got {type(x).__name__}")
+    if x.dim() == 0:
+        raise ValueError("HeteroLinear: x must have the shape (*, in_channels), got a scalar")

@@ -1,0 +1,154 @@
+"""Makes a primitive into a torch operator that behaves as the built-in ones do.
+
+The derivatives sit in the operator's own autograd kernel, so eager, compiled, exported and traced
+programs all share them. `torch.library.register_autograd` is not enough for that: it has no forward
+mode, where it gives zeros, and does not work under `torch.func`.
+"""
+
+import functools
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
+from torch.utils._pytree import tree_map
+
+library = torch.library.Library("opsdispatch", "DEF")
+
+Args = Sequence[Any]
+Needs = tuple[bool, ...]
+
+_below_autograd = torch._C._AutoDispatchBelowAutograd
+_transforming = torch._C._are_functorch_transforms_active
+
+
+class Derivatives(Protocol):
+    """An operator's derivatives. A gradient or tangent that is zero comes as None."""
+
+    def unused(self, needs_grad: Needs, /) -> Collection[int]:
+        """The positions of the arguments that `backward` can do without; they come as None."""
+
+    def backward(self, args: Args, needs_grad: Needs, /, *grads: Any) -> Args:
+        """The gradients of the leading arguments."""
+
+    def jvp(self, args: Args, /, *tangents: Any) -> Any:
+        """The outputs' tangents, given one for each argument."""
+
+
+def is_recording() -> bool:
+    """Whether a compiler, tracer or `torch.func` transform is following the calls."""
+    return torch.compiler.is_compiling() or _transforming() or torch._C._is_tracing()
+
+
+def has_values(tensor: Tensor) -> bool:
+    """Whether the tensor can be read now, without baking its values into a graph."""
+    return (
+        not is_recording()
+        and type(tensor) is Tensor
+        and not tensor.is_meta
+        and not torch._C._len_torch_dispatch_stack()
+    )
+
+
+def add_terms(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    """The sum of two derivatives, where None stands for zero."""
+    return second if first is None else first if second is None else first + second
+
+
+def define(
+    schema: str,
+    run: Callable[..., Any],
+    shapes: Callable[..., Any],
+    derivatives: Derivatives | None = None,
+    tags: tuple[torch.Tag, ...] = (),
+) -> Callable[..., Any]:
+    """Registers `opsdispatch::<schema>` and returns the function that calls it.
+
+    `run` takes real tensors; `shapes` takes the same arguments and makes empty outputs.
+    """
+    name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
+    op: Callable[..., Any] = getattr(torch.ops.opsdispatch, name).default
+    library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"opsdispatch::{name}", shapes, lib=library)
+    torch.library.register_vmap(f"opsdispatch::{name}", functools.partial(_map, op), lib=library)
+    if derivatives is None:
+        return op
+    library.impl(name, _autograd_kernel(name, op, derivatives), "Autograd")
+
+    def call(*args: Any) -> Any:
+        if is_recording() or torch.is_grad_enabled() or forward_ad._current_level >= 0:
+            return op(*args)
+        with _below_autograd():  # saves a round trip through Python
+            return op(*args)
+
+    return call
+
+
+def _autograd_kernel(
+    name: str, op: Callable[..., Any], derivatives: Derivatives
+) -> Callable[..., Any]:
+    def forward(ctx: Any, modes: tuple[bool, bool] | None, *args: Any) -> Any:
+        ctx.set_materialize_grads(False)
+        tensors = [arg if isinstance(arg, Tensor) else None for arg in args]
+        ctx.constants = [None if isinstance(arg, Tensor) else arg for arg in args]
+        ctx.modes = modes
+        ctx.save_for_forward(*tensors)
+        for position in derivatives.unused(ctx.needs_input_grad[1:]):
+            tensors[position] = None
+        ctx.save_for_backward(*tensors)
+        with _below_autograd():
+            if modes is None:
+                return op(*args)
+            # `apply` switched both modes off, but the enclosing transforms need them.
+            with torch.set_grad_enabled(modes[0]), forward_ad._set_fwd_grad_enabled(modes[1]):
+                return op(*args)
+
+    def saved(ctx: Any) -> list[Any]:
+        pairs = zip(ctx.saved_tensors, ctx.constants, strict=True)
+        return [constant if tensor is None else tensor for tensor, constant in pairs]
+
+    def backward(ctx: Any, *grads: Any) -> Any:
+        results: list[Any] = [None] * len(ctx.needs_input_grad)
+        if any(grad is not None for grad in grads):
+            leading = derivatives.backward(saved(ctx), ctx.needs_input_grad[1:], *grads)
+            results[1 : 1 + len(leading)] = leading
+        return tuple(results)
+
+    def jvp(ctx: Any, _: None, *tangents: Any) -> Any:
+        args = saved(ctx)
+        if ctx.modes is None:
+            return derivatives.jvp(args, *tangents)
+        # An enclosing forward-mode transform must see this work, and this level must not.
+        with forward_ad._set_fwd_grad_enabled(ctx.modes[1]):
+            primals = [
+                arg if tangent is None else torch._unpack_dual(arg, 0)[0]
+                for arg, tangent in zip(args, tangents, strict=True)
+            ]
+            return derivatives.jvp(primals, *tangents)
+
+    methods = {method.__name__: staticmethod(method) for method in (forward, backward, jvp)}
+    function: Any = type(name.title().replace("_", ""), (_SingleLevelFunction,), methods)
+
+    def kernel(*args: Any) -> Any:
+        if not _transforming():
+            return function.apply(None, *args)
+        with enable_single_level_autograd_function():
+            return function.apply((torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()), *args)
+
+    return kernel
+
+
+def _map(op: Callable[..., Any], info: Any, dims: tuple[Any, ...], *args: Any) -> Any:
+    """The `vmap` rule: one call for each sample."""
+
+    def sample(index: int, arg: Any, dim: Any) -> Any:
+        if isinstance(dim, list):
+            return [sample(index, *pair) for pair in zip(arg, dim, strict=True)]
+        return arg if dim is None else arg.select(dim, index)
+
+    results = [op(*sample(index, args, list(dims))) for index in range(info.batch_size)]
+    stacked = tree_map(lambda *parts: torch.stack(parts), *results)
+    return stacked, tree_map(lambda _: 0, stacked)

@@ -1,0 +1,23 @@
+"""Every primitive in plain torch: it runs anywhere, and in float64 it is the oracle."""
+
+from opsdispatch.plugin import API_VERSION, Backend, Device, Kernel, Run, hookimpl
+from opsdispatch.reference import plans, products
+
+_RUNS: list[Run] = [
+    products.segment_matmul,
+    products.segment_outer,
+    plans.check_ptr,
+    plans.group_by_key,
+]
+
+
+@hookimpl
+def opsdispatch_backends() -> list[Backend]:
+    return [
+        Backend(
+            name="reference",
+            api_version=API_VERSION,
+            probe=lambda: [Device(name="any torch device")],
+            kernels=[Kernel(op=run.__name__, name="torch", run=run, rank=0) for run in _RUNS],
+        )
+    ]
