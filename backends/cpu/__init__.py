@@ -1,0 +1,49 @@
+"""C kernels on torch's threads, with the vector instructions chosen at run time."""
+
+import functools
+
+import torch
+
+from opsdispatch.backends.cpu import onednn, plans, segment_matmul, segment_outer
+from opsdispatch.backends.cpu.probe import probe
+from opsdispatch.plugin import API_VERSION, FLOAT_DTYPES, Backend, Kernel, Run, hookimpl
+
+# Each build's rank, and the features that it needs.
+_BUILDS = {"avx512": (80, ["avx512"]), "avx2": (70, ["avx2"]), "portable": (50, [])}
+
+_VECTOR_OPS = {"segment_matmul": segment_matmul.bind, "segment_outer": segment_outer.bind}
+_LIBRARY_OPS: list[Run] = [onednn.segment_matmul, onednn.segment_outer]
+_SCALAR_OPS: list[Run] = [plans.check_ptr, plans.group_by_key]
+
+
+@hookimpl
+def opsdispatch_backends() -> list[Backend]:
+    kernels = [
+        Kernel(
+            op=op,
+            name=build,
+            build=functools.partial(bind, build),
+            dtypes=FLOAT_DTYPES,
+            features=features,
+            rank=rank,
+        )
+        for op, bind in _VECTOR_OPS.items()
+        for build, (rank, features) in _BUILDS.items()
+    ]
+    kernels += [
+        Kernel(
+            op=run.__name__,
+            name="onednn",
+            run=run,
+            dtypes=[torch.bfloat16],
+            should_not=onednn.should_not,
+            rank=90,
+        )
+        for run in _LIBRARY_OPS
+    ]
+    kernels += [Kernel(op=run.__name__, name="scalar", run=run, rank=50) for run in _SCALAR_OPS]
+    return [
+        Backend(
+            name="cpu", api_version=API_VERSION, probe=probe, kernels=kernels, device_types=["cpu"]
+        )
+    ]

@@ -1,0 +1,125 @@
+/* The Python module. Every op takes integers only, and runs without the GIL:
+ *
+ *     vector_op(build, dtype, threads, *arguments)
+ *     scalar_op(threads, *arguments)
+ */
+#define Py_LIMITED_API 0x030A0000
+#include <Python.h>
+
+#include "threads.h"
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
+extern const struct vector_ops portable_float, portable_double;
+extern const struct vector_ops avx2_float, avx2_double, avx512_float, avx512_double;
+
+/* Filled at import, with only the builds that this processor can run. */
+static struct {
+    const struct vector_ops *in_float, *in_double;
+} builds[BUILDS] = {[PORTABLE] = {&portable_float, &portable_double}};
+
+static bool multiplies_bfloat16;
+
+static void detect_processor(void) {
+#ifdef __x86_64__
+    enum { F16C = 1 << 29, AVX512_BF16 = 1 << 5 };
+    unsigned eax, ebx, ecx, edx;
+    /* The builtin also asks whether the system saves the registers, but old ones lack F16C. */
+    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return;
+    if (!__get_cpuid(1, &eax, &ebx, &ecx, &edx) || !(ecx & F16C)) return;
+    builds[AVX2].in_float = &avx2_float;
+    builds[AVX2].in_double = &avx2_double;
+    if (!__builtin_cpu_supports("avx512f")) return;
+    builds[AVX512].in_float = &avx512_float;
+    builds[AVX512].in_double = &avx512_double;
+    multiplies_bfloat16 = __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & AVX512_BF16);
+#endif
+}
+
+static bool has_count(Py_ssize_t given, Py_ssize_t expected) {
+    if (given != expected)
+        PyErr_Format(PyExc_TypeError, "expected %zd arguments, got %zd", expected, given);
+    return given == expected;
+}
+
+static bool read_integers(int64_t *integers, PyObject *const *args, Py_ssize_t count) {
+    for (Py_ssize_t i = 0; i < count; i++)
+        if ((integers[i] = PyLong_AsLongLong(args[i])) == -1 && PyErr_Occurred()) return false;
+    return true;
+}
+
+/* `args` holds the thread count and then the op's own `count` arguments. */
+static PyObject *run_op(op_function *op, enum dtype dtype, PyObject *const *args, int count) {
+    struct call call = {.dtype = dtype};
+    if (!read_integers(&call.threads, args, 1) || !read_integers(call.arguments, args + 1, count))
+        return NULL;
+    call.threads = max(call.threads, 1);
+    PyThreadState *state = PyEval_SaveThread();
+    enum status status = op(&call);
+    PyEval_RestoreThread(state);
+    if (status == OUT_OF_MEMORY)
+        return PyErr_Format(PyExc_MemoryError, "no memory for the workspace of a CPU kernel");
+    if (status == THREADS_FAILED)
+        return PyErr_Format(PyExc_RuntimeError, "torch could not run a CPU kernel on its threads");
+    return Py_BuildValue("");
+}
+
+static const struct vector_ops *find_ops(PyObject *const *args, enum dtype *dtype) {
+    int64_t choice[2];
+    if (!read_integers(choice, args, 2)) return NULL;
+    uint64_t build = choice[0], type = choice[1];
+    if (build >= BUILDS || type >= DTYPES || !builds[build].in_float) {
+        PyErr_Format(PyExc_ValueError, "cannot run build %S with dtype %S here", args[0], args[1]);
+        return NULL;
+    }
+    *dtype = (enum dtype)type;
+    return type == FLOAT64 ? builds[build].in_double : builds[build].in_float;
+}
+
+#define VECTOR_ENTRY(name, count)                                                              \
+    static PyObject *py_##name(PyObject *module, PyObject *const *args, Py_ssize_t given) {    \
+        _Static_assert(count <= MAX_ARGUMENTS, "too many arguments");                          \
+        enum dtype dtype;                                                                      \
+        const struct vector_ops *ops = has_count(given, 3 + count) ? find_ops(args, &dtype) : 0; \
+        return ops ? run_op(ops->name, dtype, args + 2, count) : NULL;                         \
+    }
+VECTOR_OPS(VECTOR_ENTRY)
+
+#define SCALAR_ENTRY(name, count)                                                           \
+    static PyObject *py_##name(PyObject *module, PyObject *const *args, Py_ssize_t given) { \
+        _Static_assert(count <= MAX_ARGUMENTS, "too many arguments");                       \
+        return has_count(given, 1 + count) ? run_op(name, DTYPES, args, count) : NULL;      \
+    }
+SCALAR_OPS(SCALAR_ENTRY)
+
+static PyObject *py_features(PyObject *module, PyObject *unused) {
+    return Py_BuildValue("{sNsNsN}", "avx2", PyBool_FromLong(builds[AVX2].in_float != NULL),
+                         "avx512", PyBool_FromLong(builds[AVX512].in_float != NULL),
+                         "avx512.bf16", PyBool_FromLong(multiplies_bfloat16));
+}
+
+static PyObject *py_set_parallel_for(PyObject *module, PyObject *function) {
+    void *pointer = PyLong_AsVoidPtr(function);
+    if (PyErr_Occurred()) return NULL;
+    parallel_for = (parallel_for_function *)pointer;
+    return Py_BuildValue("");
+}
+
+#define METHOD(name, count) {#name, (PyCFunction)(void (*)(void))py_##name, METH_FASTCALL, NULL},
+
+static PyMethodDef methods[] = {
+    VECTOR_OPS(METHOD)
+    SCALAR_OPS(METHOD)
+    {"features", py_features, METH_NOARGS, NULL},
+    {"set_parallel_for", py_set_parallel_for, METH_O, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_methods = methods};
+
+PyMODINIT_FUNC PyInit__native(void) {
+    detect_processor();
+    return PyModuleDef_Init(&definition);
+}

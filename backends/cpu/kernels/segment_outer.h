@@ -1,0 +1,214 @@
+/* The ragged outer product: out[s] = inputs[r].T @ grads[r], and sums[s] = grads[r].sum(0).
+ *
+ * The sums are one more row of the result, got by giving the inputs a column of ones. A task is a
+ * piece of the plan (see pieces.h) times a block of the result. It gathers a batch of rows of both
+ * tensors, multiplies them, and adds that to the block. So a long segment is summed on three
+ * levels, which keeps the error low: a batch in registers, a piece's batches, the pieces in double. */
+#pragma once
+
+#include "pieces.h"
+#include "tile.h"
+
+enum {
+    OUTER_BATCH = 128,               /* rows gathered at once */
+    OUTER_HEIGHT = 288,              /* a block of the result has at most this many rows, */
+    OUTER_WIDTH = 1024 / REAL_BYTES, /* and this many columns */
+    OUTER_TASKS = 128,               /* enough for many threads, with little to add up after */
+    OUTER_MIN_ROWS = 256,            /* the range of a piece's cost */
+    OUTER_MAX_ROWS = 128 * OUTER_BATCH,
+    OUTER_SEGMENT_COST = 16, /* writing a segment's result takes as long as this many rows */
+    OUTER_MOVE_COST = 8,     /* gathering an element, in multiply-adds */
+    OUTER_ADDED_ROWS = 16,   /* rows of a result in one task of adding its parts */
+};
+
+struct outer {
+    enum dtype dtype;
+    char *out, *sums;
+    struct rows inputs, grads;
+    const int64_t *ptr;
+    int64_t segments, k, n;
+    int64_t height; /* k, and one more for the sums */
+    int64_t block_height, block_width, row_blocks, column_blocks;
+    struct pieces pieces;
+    real *partials; /* [slots][height][n] */
+};
+
+/* The part of a result that a task computes, and where it goes. */
+struct outer_block {
+    int64_t segment, slot;
+    struct span rows, columns;
+};
+
+INLINE char *result_row(const struct outer *job, int64_t segment, int64_t row) {
+    int64_t stride = job->n * element_size(job->dtype);
+    return row < job->k ? job->out + (segment * job->k + row) * stride
+                        : job->sums + segment * stride;
+}
+
+INLINE real *partial_row(const struct outer *job, int64_t slot, int64_t row) {
+    return job->partials + (slot * job->height + row) * job->n;
+}
+
+INLINE char *block_row(const struct outer *job, const struct outer_block *block, int64_t row) {
+    row += block->rows.start;
+    if (block->slot != WHOLE)
+        return (char *)(partial_row(job, block->slot, row) + block->columns.start);
+    return result_row(job, block->segment, row) + block->columns.start * element_size(job->dtype);
+}
+
+/* An odd number of cache lines, so that a column of the gathered inputs uses every cache set. */
+INLINE int64_t gathered_stride(const struct outer *job) {
+    int64_t line = CACHE_LINE / REAL_BYTES;
+    return (divide_up(job->block_height, line) | 1) * line;
+}
+
+INLINE int64_t outer_scratch_bytes(const struct outer *job) {
+    return REAL_BYTES * (OUTER_BATCH * gathered_stride(job) +
+                         panels_size(OUTER_BATCH, job->block_width) +
+                         job->block_height * job->block_width);
+}
+
+/* The columns of the inputs that a block reads: its rows, less that of the sums. */
+INLINE struct span input_columns(const struct outer *job, const struct outer_block *block) {
+    return (struct span){block->rows.start, min(block->rows.count, job->k - block->rows.start)};
+}
+
+static void gather_batch(const struct outer *job, const struct outer_block *block, int64_t start,
+                         real *inputs, struct panels grads) {
+    const struct rows input_rows = job->inputs, grad_rows = job->grads;
+    const struct span columns = input_columns(job, block);
+    const enum dtype dtype = job->dtype;
+    int64_t stride = gathered_stride(job), grad_column = block->columns.start;
+    bool with_ones = columns.count < block->rows.count;
+    for (int64_t i = 0; i < grads.depth; i++, inputs += stride) {
+        widen(inputs, dtype, row_at(&input_rows, start + i, columns.start), columns.count);
+        if (with_ones) inputs[columns.count] = 1;
+        pack_row(grads, i, dtype, row_at(&grad_rows, start + i, grad_column));
+    }
+}
+
+static void sum_block(const struct outer *job, const struct outer_block *block,
+                      struct span positions, real *scratch) {
+    real *inputs = scratch, *panels = inputs + OUTER_BATCH * gathered_stride(job);
+    real *totals = panels + panels_size(OUTER_BATCH, job->block_width);
+    enum dtype dtype = block->slot == WHOLE ? job->dtype : REAL_DTYPE;
+    int64_t height = block->rows.count, width = block->columns.count;
+    int64_t tiles = divide_up(height, TILE_ROWS) * divide_up(width, PANEL_WIDTH);
+    struct lookahead ahead = {
+        .rows = {&job->inputs, &job->grads},
+        .columns = {input_columns(job, block), block->columns},
+    };
+    /* An empty segment is one batch of no rows, which gives zeros. */
+    int64_t batches = max(1, divide_up(positions.count, OUTER_BATCH));
+    for (int64_t index = 0; index < batches; index++) {
+        struct span batch = nth_block(index, OUTER_BATCH, positions.count);
+        struct panels grads = {panels, batch.count, width};
+        gather_batch(job, block, positions.start + batch.start, inputs, grads);
+        ahead.position = positions.start + batch.start + batch.count;
+        ahead.end = min(ahead.position + batch.count, job->ptr[job->segments]);
+        ahead.rows_per_step = divide_up(batch.count, tiles);
+
+        bool last = index == batches - 1, direct = last && dtype == REAL_DTYPE;
+        for (int64_t row = 0; row < height; row += TILE_ROWS) {
+            struct strip strip;
+            strip.rows = min(TILE_ROWS, height - row);
+            strip.step = gathered_stride(job);
+            for (int64_t i = 0; i < strip.rows; i++) {
+                real *total = totals + (row + i) * job->block_width;
+                strip.left[i] = inputs + row + i;
+                strip.addend[i] = index ? total : NULL;
+                strip.out[i] = direct ? (real *)block_row(job, block, row + i) : total;
+            }
+            multiply_strip(&strip, grads, &ahead);
+            if (last && !direct)
+                for (int64_t i = 0; i < strip.rows; i++)
+                    narrow(dtype, block_row(job, block, row + i), strip.out[i], width);
+        }
+    }
+}
+
+static void outer_task(const void *shared, int64_t task, void *scratch) {
+    const struct outer *job = shared;
+    int64_t blocks = job->row_blocks * job->column_blocks, index = task % blocks;
+    const struct piece *piece = &job->pieces.list[task / blocks];
+    struct outer_block block = {
+        .slot = piece->slot,
+        .rows = nth_block(index / job->column_blocks, job->block_height, job->height),
+        .columns = nth_block(index % job->column_blocks, job->block_width, job->n),
+    };
+    for (block.segment = piece->first_segment; block.segment < piece->end_segment; block.segment++) {
+        int64_t start = max(piece->start, job->ptr[block.segment]);
+        int64_t end = min(piece->end, job->ptr[block.segment + 1]);
+        sum_block(job, &block, (struct span){start, end - start}, scratch);
+    }
+}
+
+static void add_parts_task(const void *shared, int64_t task, void *scratch) {
+    typedef double wide_vec __attribute__((vector_size(LANES * sizeof(double))));
+    const struct outer *job = shared;
+    int64_t bands = divide_up(job->height, OUTER_ADDED_ROWS);
+    const struct long_segment *whole = &job->pieces.long_segments[task / bands];
+    struct span band = nth_block(task % bands, OUTER_ADDED_ROWS, job->height);
+    for (int64_t row = band.start; row < band.start + band.count; row++)
+        for (int64_t column = 0; column < job->n; column += LANES) {
+            int64_t lanes = min(LANES, job->n - column);
+            wide_vec total = {0};
+            for (int64_t part = 0; part < whole->slots; part++) {
+                const char *partial = (const char *)partial_row(job, whole->first_slot + part, row);
+                vec terms = load_as(REAL_DTYPE, partial, column, lanes);
+                total += __builtin_convertvector(terms, wide_vec);
+            }
+            store_as(job->dtype, result_row(job, whole->segment, row), column,
+                     __builtin_convertvector(total, vec), lanes);
+        }
+}
+
+static enum status run_outer(struct outer *job, int64_t threads) {
+    int64_t result_size = job->height * job->n;
+    job->partials = allocate(job->pieces.slots, result_size * REAL_BYTES);
+    if (!job->partials) return OUT_OF_MEMORY;
+    prefer_huge_pages(job->partials, job->pieces.slots * result_size * REAL_BYTES);
+    int64_t tasks = job->pieces.count * job->row_blocks * job->column_blocks;
+    enum status status =
+        prepare_for_scatter(job->out, job->segments * job->k * job->grads.stride, threads);
+    if (status == DONE) status = run_tasks(outer_task, job, tasks, threads, outer_scratch_bytes(job));
+    tasks = job->pieces.long_count * divide_up(job->height, OUTER_ADDED_ROWS);
+    if (status == DONE) status = run_tasks(add_parts_task, job, tasks, threads, 0);
+    free(job->partials);
+    return status;
+}
+
+static enum status segment_outer(const struct call *call) {
+    const int64_t *argument = call->arguments, *order = address(argument[5]);
+    int64_t k = argument[7], n = argument[8], height = k + (argument[1] != 0);
+    struct outer job = {
+        .dtype = call->dtype,
+        .out = address(argument[0]),
+        .sums = address(argument[1]),
+        .inputs = rows_of(argument[2], order, k, call->dtype),
+        .grads = rows_of(argument[3], order, n, call->dtype),
+        .ptr = address(argument[4]),
+        .segments = argument[6],
+        .k = k,
+        .n = n,
+        .height = height,
+        .block_height = block_size(height, OUTER_HEIGHT, TILE_ROWS),
+        .block_width = block_size(n, OUTER_WIDTH, PANEL_WIDTH),
+    };
+    if (height == 0 || n == 0) return DONE;
+    job.row_blocks = divide_up(height, job.block_height);
+    job.column_blocks = divide_up(n, job.block_width);
+
+    int64_t cost = job.ptr[job.segments] + job.segments * OUTER_SEGMENT_COST;
+    int64_t piece_cost = cost / divide_up(OUTER_TASKS, job.row_blocks * job.column_blocks);
+    /* Keeps the partial results smaller than the rows that they are made from. */
+    int64_t fewest_rows = max(OUTER_MIN_ROWS, 4 * min(k, n));
+    piece_cost = max(fewest_rows, min(OUTER_MAX_ROWS, piece_cost));
+    enum status status =
+        cut_into_pieces(&job.pieces, job.ptr, job.segments, piece_cost, OUTER_SEGMENT_COST);
+    if (status != DONE) return status;
+    double row_work = (double)height * n + OUTER_MOVE_COST * (k + n);
+    status = run_outer(&job, useful_threads(call, cost * row_work));
+    free(job.pieces.list);
+    return status;
+}

@@ -1,0 +1,61 @@
+"""Loads the C extension and lends it torch's threads."""
+
+import ctypes
+import functools
+import importlib
+from collections.abc import Callable
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from opsdispatch.plugin import Problem, Unavailable
+
+EXTENSION = "opsdispatch.backends.cpu._native"
+
+# In the order of the enums in kernels/call.h.
+BUILDS = ("portable", "avx2", "avx512")
+DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+
+Entry = Callable[..., None]
+
+
+@functools.cache
+def extension() -> ModuleType:
+    """The compiled module, ready to run."""
+    try:
+        module = importlib.import_module(EXTENSION)
+    except ImportError as error:
+        missing = isinstance(error, ModuleNotFoundError)
+        what = "were not compiled at installation" if missing else f"do not load ({error})"
+        raise Unavailable(
+            f"its C kernels {what}, so CPU tensors get a loop of torch.mm, "
+            "which is several times slower when there are many types",
+            remedy="install gcc or clang and Python's headers, then reinstall opsdispatch with "
+            "`pip install -v --force-reinstall --no-deps --no-cache-dir`, "
+            "which shows any compiler error",
+        ) from error
+    module.set_parallel_for(_parallel_for())
+    return module
+
+
+def _parallel_for() -> int | None:
+    # The look-up also searches the libraries that torch's own extension was linked with.
+    try:
+        function = ctypes.CDLL(torch._C.__file__).torch_parallel_for
+    except (OSError, AttributeError) as error:
+        raise Unavailable(
+            f"torch {torch.__version__} does not lend its threads ({error})",
+            remedy="install torch 2.10 or newer",
+        ) from error
+    return ctypes.cast(function, ctypes.c_void_p).value
+
+
+def vector_entry(build: str, problem: Problem) -> Entry:
+    """The C function for a problem. It takes the thread count, then the op's arguments."""
+    function = getattr(extension(), problem.op)
+    return functools.partial(function, BUILDS.index(build), DTYPES.index(problem.dtype))
+
+
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
