@@ -1,0 +1,42 @@
+"""NVIDIA GPUs: CUTLASS kernels, compiled by NVRTC and launched through cuda-python."""
+
+from functools import partial
+
+import torch
+
+from opsdispatch.backends.cuda import plans, segment_matmul, segment_outer, tiling
+from opsdispatch.backends.cuda.probe import probe
+from opsdispatch.plugin import API_VERSION, FLOAT_DTYPES, Backend, Kernel, hookimpl
+
+_TIERS = [
+    ("tensorop", 90, "sm80", (torch.float32, torch.float16, torch.bfloat16)),
+    ("simt", 60, "sm70", FLOAT_DTYPES),
+]
+_PRODUCTS = {"segment_matmul": segment_matmul.build, "segment_outer": segment_outer.build}
+
+
+@hookimpl
+def opsdispatch_backends() -> list[Backend]:
+    kernels = [
+        Kernel(
+            op=op,
+            name=name,
+            rank=rank,
+            features=[feature],
+            dtypes=dtypes,
+            cannot=tiling.cannot,
+            build=partial(build, tensor_cores=name == "tensorop"),
+            fills_leftover=True,
+        )
+        for op, build in _PRODUCTS.items()
+        for name, rank, feature, dtypes in _TIERS
+    ]
+    return [
+        Backend(
+            name="cuda",
+            api_version=API_VERSION,
+            device_types=["cuda"],
+            probe=probe,
+            kernels=kernels + plans.KERNELS,
+        )
+    ]

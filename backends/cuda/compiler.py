@@ -1,0 +1,84 @@
+"""Compiles one variant of one kernel source with NVRTC, or finds it in the cache."""
+
+import functools
+import hashlib
+import logging
+import threading
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from opsdispatch.backends.cuda import cache
+from opsdispatch.backends.cuda.toolchain import toolchain
+from opsdispatch.plugin import Unavailable
+
+_KERNELS = Path(__file__).parent / "kernels"
+_SECONDS_BEFORE_NOTICE = 1.0
+
+_log = logging.getLogger("opsdispatch")
+
+
+class Variant(NamedTuple):
+    """A file of `kernels/` and the macros to compile it with."""
+
+    source: str
+    macros: tuple[tuple[str, object], ...] = ()
+
+    @staticmethod
+    def of(source: str, **macros: object) -> "Variant":
+        return Variant(source, tuple(macros.items()))
+
+
+@functools.cache
+def _sources_digest() -> str:
+    digest = hashlib.sha256()
+    for path in sorted(_KERNELS.glob("*.cu*")):
+        digest.update(path.name.encode() + b"\0" + path.read_bytes())
+    return digest.hexdigest()
+
+
+def compile_variant(variant: Variant, architecture: str) -> bytes:
+    """The machine code for an architecture such as `sm_90`."""
+    flags = [f"-arch={architecture}", "-std=c++17", "-default-device", "-DNDEBUG"]
+    flags += [f"-D{name}={value}" for name, value in variant.macros]
+    identity = repr((variant.source, flags, _sources_digest(), toolchain().versions))
+    key = f"{Path(variant.source).stem}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
+    if code := cache.load(key):
+        return code
+    notice = threading.Timer(
+        _SECONDS_BEFORE_NOTICE,
+        _log.warning,
+        ["opsdispatch: compiling a variant of %s; later runs reuse it", variant.source],
+    )
+    notice.start()
+    try:
+        code = _run_nvrtc(variant.source, flags)
+    finally:
+        notice.cancel()
+    cache.store(key, code)
+    return code
+
+
+def _run_nvrtc(source: str, flags: list[str]) -> bytes:
+    nvrtc = toolchain().nvrtc
+    includes = [f"-I{folder}" for folder in (_KERNELS, *toolchain().includes)]
+    options = [option.encode() for option in flags + includes]
+    text = (_KERNELS / source).read_bytes()
+    program = _checked(nvrtc.nvrtcCreateProgram(text, source.encode(), 0, [], []))
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        if status:
+            log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
+            nvrtc.nvrtcGetProgramLog(program, log)
+            message = log.decode(errors="replace").strip("\0\n ")
+            raise Unavailable(f"NVRTC gave {status.name} for {source}: {message}")
+        code = bytearray(_checked(nvrtc.nvrtcGetCUBINSize(program)))
+        _checked(nvrtc.nvrtcGetCUBIN(program, code))
+        return bytes(code)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    if result[0]:
+        raise Unavailable(f"NVRTC gave {result[0].name}")
+    return result[-1]

@@ -1,0 +1,43 @@
+// What every kernel shares: integer types, the warp, and 16-byte alignment.
+#pragma once
+
+using i64 = long long;
+
+constexpr int kWarpSize = 32;
+constexpr unsigned kAllLanes = 0xffffffffu;
+constexpr int kVectorBytes = 16;
+
+#define INLINE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
+
+INLINE int lane_id() { return threadIdx.x % kWarpSize; }
+
+// The shuffle tells the compiler that the value is the same across the warp.
+INLINE int warp_id() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0); }
+
+template <class Integer>
+INLINE constexpr Integer ceil_div(Integer count, int size) {
+  return (count + size - 1) / size;
+}
+
+// Whether every row of a matrix starts and ends on a vector boundary.
+template <class T>
+INLINE bool has_aligned_rows(const T* matrix, i64 width) {
+  return ((reinterpret_cast<i64>(matrix) | width * sizeof(T)) % kVectorBytes) == 0;
+}
+
+// The last index below `count` for which `holds` is true. It must be true for 0, and stay false once
+// it is false. A whole warp calls this, and probes 32 indices at a time.
+template <class Predicate>
+INLINE i64 find_last(i64 count, Predicate holds) {
+  i64 first = 0;
+  while (count > 1) {
+    const i64 step = (count + kWarpSize - 1) >> 5, probe = lane_id() * step;
+    const int hits = __popc(__ballot_sync(kAllLanes, probe < count && holds(first + probe)));
+    const i64 skipped = max(hits - 1, 0) * step;
+    first += skipped;
+    count = min(step, count - skipped);
+  }
+  return first;
+}

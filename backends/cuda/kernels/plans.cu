@@ -1,0 +1,177 @@
+// Builds plans from unchecked offsets and keys, and reports what is wrong without stopping the GPU.
+#include "common.cuh"
+
+enum FaultKind { kStart = 1, kFall, kEnd, kRange };  // opsdispatch.plugin.Fault
+
+struct Reporter {
+  volatile i64* fault;
+  i64 site;
+
+  INLINE void report(FaultKind kind, i64 position, i64 value, i64 bound) const {
+    if (fault[0] != 0) return;
+    fault[1] = kind, fault[2] = position, fault[3] = value, fault[4] = bound;
+    __threadfence_system();  // the host reads the rest once it sees the site
+    fault[0] = site;
+  }
+};
+
+struct PtrArguments {
+  i64* out;
+  const i64* ptr;
+  i64 length, rows;
+  Reporter reporter;
+};
+
+// One block, so that all its threads learn of a fault before any returns.
+extern "C" __global__ void check_ptr(const PtrArguments a) {
+  __shared__ unsigned long long first_bad;
+  if (threadIdx.x == 0) first_bad = a.length;
+  __syncthreads();
+#pragma unroll 4
+  for (i64 i = threadIdx.x; i < a.length; i += blockDim.x) {
+    const i64 value = a.ptr[i];
+    const bool misses_end = i == a.length - 1 && a.rows >= 0 && value != a.rows;
+    if ((i == 0 ? value != 0 : value < a.ptr[i - 1]) || misses_end) atomicMin(&first_bad, i);
+    a.out[i] = value;
+  }
+  __syncthreads();
+  const i64 bad = first_bad;
+  if (bad == a.length) return;
+  for (i64 i = threadIdx.x; i < a.length; i += blockDim.x) a.out[i] = 0;
+  if (threadIdx.x != 0) return;
+  const i64 value = a.ptr[bad];
+  if (bad == 0 && value != 0) {
+    a.reporter.report(kStart, bad, value, 0);
+  } else if (bad > 0 && value < a.ptr[bad - 1]) {
+    a.reporter.report(kFall, bad, value, a.ptr[bad - 1]);
+  } else {
+    a.reporter.report(kEnd, bad, value, a.rows);
+  }
+}
+
+struct GroupArguments {
+  i64 *ptr, *order;
+  const i64* keys;
+  int* workspace;
+  i64 length, segments;
+  i64 span;  // the keys of one warp
+  Reporter reporter;
+
+  // Keys that are out of range share one more bin.
+  INLINE int bin_at(i64 i) const {
+    return min(static_cast<unsigned long long>(keys[i]), static_cast<unsigned long long>(segments));
+  }
+
+  INLINE i64 warp_begin() const { return (blockIdx.x * (blockDim.x / kWarpSize) + warp_id()) * span; }
+
+  INLINE void count_span(int* counts) const {
+    const i64 begin = warp_begin(), end = min(begin + span, length);
+#pragma unroll 8
+    for (i64 i = begin + lane_id(); i < end; i += kWarpSize) atomicAdd(&counts[bin_at(i)], 1);
+  }
+
+  INLINE void report(i64 position) const {
+    reporter.report(kRange, position, keys[position], segments);
+  }
+};
+
+// A stable counting sort, for as many bins as fit in shared memory. First each block counts its keys
+// into a row of the workspace; a grid of one block skips this.
+extern "C" __global__ void count_keys(const GroupArguments a) {
+  extern __shared__ int counts[];
+  const int bins = a.segments + 1;
+  for (int bin = threadIdx.x; bin < bins; bin += blockDim.x) counts[bin] = 0;
+  __syncthreads();
+  a.count_span(counts);
+  __syncthreads();
+  for (int bin = threadIdx.x; bin < bins; bin += blockDim.x) {
+    a.workspace[blockIdx.x * bins + bin] = counts[bin];
+  }
+}
+
+// Turns counts into the sum of those before each. One warp calls this.
+INLINE void exclusive_sum(int* counts, int length) {
+  int carried = 0;
+  for (int first = 0; first < length; first += kWarpSize) {
+    const int i = first + lane_id(), own = i < length ? counts[i] : 0;
+    int sum = own;
+    UNROLL
+    for (int distance = 1; distance < kWarpSize; distance *= 2) {
+      const int earlier = __shfl_up_sync(kAllLanes, sum, distance);
+      if (lane_id() >= distance) sum += earlier;
+    }
+    if (i < length) counts[i] = carried + sum - own;
+    carried += __shfl_sync(kAllLanes, sum, kWarpSize - 1);
+  }
+}
+
+// Then each warp learns where its keys of each bin start, and places them in order.
+extern "C" __global__ void place_keys(const GroupArguments a) {
+  extern __shared__ int starts[];  // of the bins; then a row for each warp, of places within them
+  const int bins = a.segments + 1, warps = blockDim.x / kWarpSize;
+  int* const places = starts + (1 + warp_id()) * bins;
+  for (int bin = lane_id(); bin < bins; bin += kWarpSize) places[bin] = 0;
+  __syncwarp();
+  a.count_span(places);
+  __syncthreads();
+
+  for (int bin = threadIdx.x; bin < bins; bin += blockDim.x) {
+    int before = 0, after = 0;
+#pragma unroll 16
+    for (int block = 0; block < gridDim.x; ++block) {
+      const int count = block == blockIdx.x ? 0 : a.workspace[block * bins + bin];
+      before += block < blockIdx.x ? count : 0;
+      after += block < blockIdx.x ? 0 : count;
+    }
+    for (int warp = 1; warp <= warps; ++warp) {
+      const int count = starts[warp * bins + bin];
+      starts[warp * bins + bin] = before;
+      before += count;
+    }
+    starts[bin] = before + after;
+  }
+  __syncthreads();
+  if (warp_id() == 0) exclusive_sum(starts, bins);
+  __syncthreads();
+  if (blockIdx.x == 0) {
+    for (int bin = threadIdx.x; bin < bins; bin += blockDim.x) a.ptr[bin] = starts[bin];
+  }
+
+  const i64 begin = a.warp_begin(), end = min(begin + a.span, a.length);
+  for (i64 first = begin; first < end; first += kWarpSize) {
+    const i64 i = first + lane_id();
+    const int bin = i < end ? a.bin_at(i) : -1;
+    const unsigned peers = __match_any_sync(kAllLanes, bin);
+    const int rank = __popc(peers & ((1u << lane_id()) - 1));
+    if (bin >= 0) {
+      const int place = places[bin] + rank;
+      a.order[starts[bin] + place] = i;
+      if (bin == a.segments && place == 0) a.report(i);
+    }
+    __syncwarp();
+    if (bin >= 0 && rank == 0) places[bin] += __popc(peers);
+    __syncwarp();
+  }
+}
+
+// For more bins than that, a radix sort runs between these two kernels.
+extern "C" __global__ void write_bins(const GroupArguments a) {
+  const i64 i = i64(blockIdx.x) * blockDim.x + threadIdx.x;
+  if (i < a.length) a.workspace[i] = a.bin_at(i);
+}
+
+extern "C" __global__ void find_offsets(const GroupArguments a) {
+  const i64 bin = i64(blockIdx.x) * blockDim.x + threadIdx.x;
+  if (bin > a.segments) return;
+  i64 low = 0, high = a.length;
+  while (low < high) {
+    const i64 middle = (low + high) >> 1;
+    if (a.workspace[middle] < bin) {
+      low = middle + 1;
+    } else {
+      high = middle;
+    }
+  }
+  a.ptr[bin] = low;
+  if (bin == a.segments && low < a.length) a.report(a.order[low]);
+}

@@ -1,0 +1,105 @@
+// Tiles of the operands in shared memory, and the pipeline that keeps them coming.
+#pragma once
+
+#include <cutlass/arch/memory_sm80.h>
+#include <cutlass/layout/tensor_op_multiplicand_sm75.h>
+
+#include "tiling.cuh"
+
+using Vector = cutlass::AlignedArray<T, kVector>;
+
+// A copy of Rows x Columns elements of a row-major matrix. The product sums along its rows if
+// SumsAlongRows, else down its columns; CUTLASS has a conflict-free layout for each.
+template <int Rows, int Columns, bool SumsAlongRows>
+struct SharedTile {
+  static constexpr bool kSumsAlongRows = SumsAlongRows;
+  static constexpr int kBits = 8 * sizeof(T);
+  static constexpr int kCrosswise = SumsAlongRows ? Columns : 128 / sizeof(T);
+  static constexpr int kPitch = kMath == Math::kSimt ? Columns + kVector : Columns;
+  static constexpr int kSize = Rows * kPitch;
+
+  // Each thread copies the same vector of columns from every kRowsPerPass-th row.
+  static constexpr int kVectorsPerRow = Columns / kVector;
+  static constexpr int kRowsPerPass = kThreads / kVectorsPerRow;
+  static constexpr int kPasses = Rows / kRowsPerPass;
+  static constexpr int kSwizzlePeriod = kBits == 32 && !SumsAlongRows ? 4 : 8;
+  static_assert(kThreads % kVectorsPerRow == 0 && Rows % kRowsPerPass == 0);
+  static_assert(kMath == Math::kSimt || kRowsPerPass % kSwizzlePeriod == 0);
+  static_assert(kMath == Math::kSimt || Columns % kCrosswise == 0);
+
+  static INLINE int offset(int row, int column) {
+    using namespace cutlass::layout;
+    if constexpr (kMath == Math::kSimt) {
+      return row * kPitch + column;
+    } else if constexpr (SumsAlongRows) {
+      return TensorOpMultiplicandCrosswise<kBits, kCrosswise>(kPitch)({column, row});
+    } else {
+      return TensorOpMultiplicandCongruous<kBits, kCrosswise>(kPitch)({column, row});
+    }
+  }
+
+  const int first_row = threadIdx.x / kVectorsPerRow;
+  const int column = threadIdx.x % kVectorsPerRow * kVector;
+  const int first_offset = offset(first_row, column);
+
+  INLINE T* own_vector(T* tile, int pass) const {
+    return tile + first_offset + pass * kRowsPerPass * kPitch;
+  }
+
+  // Starts copying the columns from `left` on. Tile row r is the matrix's row source_row(r), which
+  // all lanes call together. A negative row, and the columns past the matrix, read as zero.
+  template <class SourceRow>
+  INLINE void fetch(T* tile, const T* matrix, i64 width, i64 left, SourceRow source_row) const {
+    const i64 from = left + column;
+    if (has_aligned_rows(matrix, width)) {
+      UNROLL
+      for (int pass = 0; pass < kPasses; ++pass) {
+        const i64 row = source_row(first_row + pass * kRowsPerPass);
+        const bool inside = row >= 0 && from < width;
+        cutlass::arch::cp_async_zfill<kVectorBytes, cutlass::arch::CacheOperation::Global>(
+            own_vector(tile, pass), inside ? matrix + row * width + from : matrix, inside);
+      }
+      return;
+    }
+    NO_UNROLL
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const i64 row = source_row(first_row + pass * kRowsPerPass);
+      const int count = row < 0 ? 0 : min(width - from, i64(kVector));
+      fetch_unaligned(own_vector(tile, pass), count > 0 ? matrix + row * width + from : matrix, count);
+    }
+  }
+
+  static INLINE void fetch_unaligned(T* to, const T* from, int count) {
+    if constexpr (sizeof(T) >= 4) {
+      UNROLL
+      for (int i = 0; i < kVector; ++i) {
+        cutlass::arch::cp_async_zfill<sizeof(T)>(to + i, i < count ? from + i : from, i < count);
+      }
+    } else {  // too narrow for an asynchronous copy
+      Vector values;
+      UNROLL
+      for (int i = 0; i < kVector; ++i) values[i] = i < count ? from[i] : T(0.0f);
+      *reinterpret_cast<Vector*>(to) = values;
+    }
+  }
+};
+
+// Calls fetch(stage) and consume(stage) `steps` times each, with fetch running kStages - 1 ahead.
+template <class Fetch, class Consume>
+INLINE void run_pipeline(int steps, Fetch fetch, Consume consume) {
+  int filling = 0, ready = 0;
+  NO_UNROLL
+  for (int step = 1 - kStages; step < steps; ++step) {
+    if (step >= 0) {
+      cutlass::arch::cp_async_wait<kStages - 2>();
+      __syncthreads();  // this step's tiles are whole, and the last step's are free
+    }
+    if (step + kStages - 1 < steps) fetch(filling);
+    cutlass::arch::cp_async_fence();
+    filling = filling + 1 == kStages ? 0 : filling + 1;
+    if (step >= 0) {
+      consume(ready);
+      ready = ready + 1 == kStages ? 0 : ready + 1;
+    }
+  }
+}

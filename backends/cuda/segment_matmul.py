@@ -1,0 +1,108 @@
+"""Chooses the tiles of the ragged product, and launches it."""
+
+import math
+from typing import NamedTuple
+
+from torch import Tensor
+
+from opsdispatch.backends.cuda.compiler import Variant
+from opsdispatch.backends.cuda.runtime import Chip, address, open_gpu
+from opsdispatch.backends.cuda.tiling import SIMT_SHAPE, Shape, Tiling, ceil_div, math_for
+from opsdispatch.plugin import Device, Problem, Run
+
+_MAX_BLOCK_ROWS = 512
+_BLOCKS_PER_MULTIPROCESSOR = 8
+
+
+class ProductTiling(NamedTuple):
+    """The Python side of `kernels/block_product.cuh`."""
+
+    tiling: Tiling
+    transposed: bool
+
+    @property
+    def fixed_bytes(self) -> int:
+        tiling, shape = self.tiling, self.tiling.shape
+        return (
+            shape.stages * tiling.tile_bytes(shape.height, shape.depth)
+            + tiling.scratch_elements * tiling.dtype.itemsize
+            + shape.width * tiling.sum_dtype.itemsize
+            + _MAX_BLOCK_ROWS * 8
+        )
+
+    @property
+    def weight_tile_bytes(self) -> int:
+        shape = self.tiling.shape
+        sides = (shape.width, shape.depth) if self.transposed else (shape.depth, shape.width)
+        return self.tiling.tile_bytes(*sides)
+
+    def shared_bytes(self, weight_tiles: int) -> int:
+        return self.fixed_bytes + weight_tiles * self.weight_tile_bytes
+
+    def weight_tiles(self, k: int, chip: Chip) -> int:
+        """All that K takes, so that they can stay, if that crowds no block out."""
+        shape = self.tiling.shape
+        whole = max(ceil_div(k, shape.depth), 1)
+        fits = self.shared_bytes(whole) + 1024 <= chip.shared_bytes // shape.min_blocks
+        return whole if fits or whole <= shape.stages else shape.stages
+
+    def variant(self, source: str) -> Variant:
+        return Variant.of(
+            source,
+            **self.tiling.macros(),
+            TRANSPOSED=int(self.transposed),
+            MAX_BLOCK_ROWS=_MAX_BLOCK_ROWS,
+            FIXED_SHARED_BYTES=self.fixed_bytes,
+            WEIGHT_TILE_BYTES=self.weight_tile_bytes,
+        )
+
+    def piece_shift(self, rows: int, n: int, chip: Chip) -> int:
+        """Long pieces reuse the weight, but there must be enough of them to fill the chip."""
+        shape = self.tiling.shape
+        wanted = rows * ceil_div(n, shape.width) // chip.multiprocessors
+        length = min(max(wanted // _BLOCKS_PER_MULTIPROCESSOR, shape.height), _MAX_BLOCK_ROWS)
+        return length.bit_length() - 1
+
+
+def _shape(problem: Problem, math: str) -> Shape:
+    if math == "kSimt":
+        return SIMT_SHAPE
+    if problem.dtype.itemsize == 2:
+        if problem.n <= 64:
+            return Shape(64, 64, 64, 32, 32, stages=3, min_blocks=4)
+        return Shape(128, 128, 32, 64, 64, stages=4, min_blocks=2)
+    if problem.n <= 32:
+        return Shape(128, 32, 16, 32, 32, stages=3, min_blocks=4)
+    return Shape(128, 64, 16, 32, 64, stages=3, min_blocks=3)
+
+
+def choose(problem: Problem, tensor_cores: bool) -> ProductTiling:
+    math = math_for(problem, tensor_cores)
+    tiling = Tiling(problem.dtype, math, _shape(problem, math))
+    return ProductTiling(tiling, "transposed" in problem.flags)
+
+
+def build(problem: Problem, device: Device, tensor_cores: bool) -> Run:
+    gpu, chosen = open_gpu(device.index), choose(problem, tensor_cores)
+    kernel = gpu.function(chosen.variant("segment_matmul.cu"), "segment_matmul", "6Q2q4if")
+    k, n, shape = problem.k, problem.n, chosen.tiling.shape
+    across, threads = ceil_div(n, shape.width), shape.threads
+    shift = chosen.piece_shift(problem.rows, n, gpu.chip)
+    weight_tiles = chosen.weight_tiles(k, gpu.chip)
+    shared_bytes = chosen.shared_bytes(weight_tiles)
+    constants = k, n, shift, weight_tiles, 0.0 if "zero_leftover" in problem.flags else math.nan
+
+    def run(
+        out: Tensor,
+        inputs: Tensor,
+        ptr: Tensor,
+        order: Tensor | None,
+        other: Tensor,
+        bias: Tensor | None,
+    ) -> None:
+        rows, segments = out.shape[0], other.shape[0]
+        slots = (rows >> shift) + segments + 1
+        tensors = map(address, (out, inputs, ptr, order, other, bias))
+        kernel.launch(slots * across, threads, shared_bytes, (*tensors, rows, segments, *constants))
+
+    return run

@@ -1,0 +1,86 @@
+"""Chooses the tiles of the ragged outer product, and launches it."""
+
+from torch import Tensor
+
+from opsdispatch.backends.cuda.compiler import Variant
+from opsdispatch.backends.cuda.runtime import Chip, address, open_gpu
+from opsdispatch.backends.cuda.tiling import (
+    SIMT_SHAPE,
+    VECTOR_BYTES,
+    Shape,
+    Tiling,
+    ceil_div,
+    math_for,
+)
+from opsdispatch.plugin import Device, Problem, Run
+
+_LAYOUT = "7Q2q3i"
+_BLOCKS_PER_MULTIPROCESSOR = 8
+_MIN_PIECE_ROWS = 256
+_MAX_PIECE_ROWS = 4096  # longer sums in one register lose accuracy
+_ADDING_THREADS = 256
+_MAX_ADDING_DEPTH = 64
+
+
+def _shape(problem: Problem, math: str) -> Shape:
+    if math == "kSimt":
+        return SIMT_SHAPE
+    if min(problem.k, problem.n) <= 64:
+        return Shape(64, 64, 32, 32, 32, stages=3, min_blocks=4)
+    if problem.dtype.itemsize == 2:
+        return Shape(128, 128, 32, 64, 64, stages=4, min_blocks=2)
+    return Shape(128, 128, 32, 64, 32, stages=3, min_blocks=2)
+
+
+def choose(problem: Problem, tensor_cores: bool) -> Tiling:
+    math = math_for(problem, tensor_cores)
+    return Tiling(problem.dtype, math, _shape(problem, math))
+
+
+def shared_bytes(tiling: Tiling) -> int:
+    shape = tiling.shape
+    stage = tiling.tile_bytes(shape.depth, shape.height) + tiling.tile_bytes(shape.depth, shape.width)
+    column_sums = shape.threads * VECTOR_BYTES // tiling.dtype.itemsize
+    results = (tiling.scratch_elements + column_sums) * tiling.sum_dtype.itemsize
+    return max(shape.stages * stage, results)
+
+
+def variant(tiling: Tiling) -> Variant:
+    return Variant.of("segment_outer.cu", **tiling.macros(), SHARED_BYTES=shared_bytes(tiling))
+
+
+def _piece_shift(problem: Problem, tiles: int, chip: Chip) -> int:
+    """Enough pieces to fill the chip, each long enough for its partial sum to be cheap."""
+    wanted = problem.rows * tiles // (chip.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR)
+    shortest = max(_MIN_PIECE_ROWS, 4 * min(problem.k, problem.n))
+    return max(min(wanted, _MAX_PIECE_ROWS), shortest).bit_length() - 1
+
+
+def build(problem: Problem, device: Device, tensor_cores: bool) -> Run:
+    gpu, tiling = open_gpu(device.index), choose(problem, tensor_cores)
+    multiply = gpu.function(variant(tiling), "segment_outer", _LAYOUT)
+    add_partials = gpu.function(variant(tiling), "add_partials", _LAYOUT)
+    k, n, shape = problem.k, problem.n, tiling.shape
+    tiles = max(ceil_div(k, shape.height), 1) * ceil_div(n, shape.width)
+    shift = _piece_shift(problem, tiles, gpu.chip)
+    threads, shared, sum_dtype = shape.threads, shared_bytes(tiling), tiling.sum_dtype
+    depth = min(ceil_div((k + 1) * n, _ADDING_THREADS), _MAX_ADDING_DEPTH)
+
+    def run(
+        out: Tensor,
+        sums: Tensor | None,
+        inputs: Tensor,
+        grads: Tensor,
+        ptr: Tensor,
+        order: Tensor | None,
+    ) -> None:
+        rows, segments = inputs.shape[0], out.shape[0]
+        crossings = rows >> shift
+        partials = out.new_empty(2 * crossings * (k + 1) * n, dtype=sum_dtype) if crossings else None
+        tensors = map(address, (out, sums, inputs, grads, ptr, order, partials))
+        values = (*tensors, rows, segments, k, n, shift)
+        multiply.launch((crossings + segments) * tiles, threads, shared, values)
+        if crossings:
+            add_partials.launch(crossings, _ADDING_THREADS, 0, values, depth)
+
+    return run
