@@ -1,0 +1,3 @@
+from opsdispatch.bench import command
+
+raise SystemExit(command.main())

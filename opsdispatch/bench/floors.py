@@ -1,0 +1,51 @@
+"""The least time that the hardware allows, from ceilings measured in this run."""
+
+import functools
+
+import torch
+
+from opsdispatch.bench.timing import Call, time_batch
+from opsdispatch.bench.workloads import FLOAT32, TF32, Precision, Workload
+
+COPY_BYTES = 256 << 20  # far larger than a last-level cache
+
+
+def _best_seconds(call: Call, device: torch.device) -> float:
+    calls = 1 if device.type == "cpu" else 5
+    return min(time_batch(call, device, calls) for _ in range(4))
+
+
+@functools.cache
+def copy_bandwidth(device: torch.device) -> float:
+    """Bytes read plus bytes written, per second."""
+    source = torch.rand(COPY_BYTES // 4, dtype=torch.float32, device=device)
+    target = torch.empty_like(source)
+    return 2 * COPY_BYTES / _best_seconds(lambda: target.copy_(source), device)
+
+
+@functools.cache
+def _mm_rate(device: torch.device, precision: Precision) -> float:
+    side = 768 if device.type == "cpu" else 4096
+    left, right, out = torch.randn(3, side, side, dtype=precision.dtype, device=device)
+    with precision.applied():
+        return 2 * side**3 / _best_seconds(lambda: torch.mm(left, right, out=out), device)
+
+
+def matmul_rate(device: torch.device, precision: Precision) -> float:
+    """Operations per second by the fastest route that keeps the precision."""
+    rate = _mm_rate(device, precision)
+    if precision.dtype.itemsize < 4:  # without instructions for it, a half type can be widened
+        return max(rate, _mm_rate(device, FLOAT32))
+    if precision == FLOAT32 and device.type == "cuda":  # three TF32 products are as accurate
+        return max(rate, _mm_rate(device, TF32) / 3)
+    return rate
+
+
+def product_floor(
+    workload: Workload, k: int, n: int, precision: Precision, device: torch.device
+) -> float:
+    """Seconds for a ragged product or its weight gradient, which move and multiply as much."""
+    elements = workload.rows * (k + n) + workload.types * k * n
+    moving = elements * precision.dtype.itemsize / copy_bandwidth(device)
+    multiplying = 2 * workload.rows * k * n / matmul_rate(device, precision)
+    return max(moving, multiplying)
