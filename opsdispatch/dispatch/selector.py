@@ -89,6 +89,22 @@ def forget_choices() -> None:
     _warn_once.cache_clear()
 
 
+def reasons_against(kernel: Kernel, problem: Problem, device: Device) -> list[str]:
+    """Why the kernel cannot run the problem on the device; none if it can."""
+    lacking = [
+        f"needs the feature {feature}, which {device.name} lacks"
+        for feature in kernel.features
+        if feature not in device.features
+    ]
+    return [*lacking, *_wrong_dtype(kernel, problem), *kernel.cannot(problem, device)]
+
+
+def _wrong_dtype(kernel: Kernel, problem: Problem) -> list[str]:
+    if kernel.dtypes is None or problem.dtype in kernel.dtypes:
+        return []
+    return ["takes " + " or ".join(str(dtype).removeprefix("torch.") for dtype in kernel.dtypes)]
+
+
 @dataclass(frozen=True)
 class _Candidate:
     backend: Backend
@@ -157,7 +173,7 @@ class _Search:
         found = self.registry.devices(backend)
         if isinstance(found, Unavailable):
             self._reject(backend, kernel, f"is unavailable: {found}")
-            if found.remedy and not self._wrong_dtype(kernel):
+            if found.remedy and not _wrong_dtype(kernel, self.problem):
                 self.not_installed[backend.name] = str(found)
             return []
         named = [device for device in found if entry.device in (None, device.index)]
@@ -169,22 +185,12 @@ class _Search:
             self._reject(backend, kernel, *(f"takes tensors on {d.torch_device}" for d in named))
         return usable
 
-    def _wrong_dtype(self, kernel: Kernel) -> list[str]:
-        if kernel.dtypes is None or self.problem.dtype in kernel.dtypes:
-            return []
-        return ["takes " + " or ".join(str(d).removeprefix("torch.") for d in kernel.dtypes)]
-
     def _judge(
         self, backend: Backend, kernel: Kernel, device: Device, entry: Entry
     ) -> Iterator[_Candidate]:
-        reasons = [
-            f"needs the feature {feature}, which {device.name} lacks"
-            for feature in kernel.features
-            if feature not in device.features
-        ] + self._wrong_dtype(kernel)
         doubts: list[str] = []
         try:
-            reasons += kernel.cannot(self.problem, device)
+            reasons = reasons_against(kernel, self.problem, device)
             if not reasons:
                 doubts += kernel.should_not(self.problem, device)
         except Exception as error:

@@ -1,0 +1,69 @@
+"""What a case is, and what it runs on."""
+
+import abc
+import zlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+
+from opsdispatch.plugin import Device, Kernel, Problem, Run
+
+
+class Mismatch(AssertionError):
+    """A kernel broke its contract. The message says where and by how much."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    """One kernel on one of its backend's devices, given tensors of one kind."""
+
+    backend: str
+    kernel: Kernel
+    device: Device
+    torch_device: torch.device
+    dtype: torch.dtype
+    tf32: bool = False
+
+    @property
+    def op(self) -> str:
+        return self.kernel.op
+
+    def problem(
+        self, *, k: int = 0, n: int = 0, rows: int = 0, segments: int = 0, flags: Iterable[str] = ()
+    ) -> Problem:
+        """The problem that the core would pose for a call of these exact sizes."""
+        return Problem(
+            op=self.op,
+            device=self.torch_device,
+            dtype=self.dtype,
+            k=k,
+            n=n,
+            rows=1 << rows.bit_length(),
+            segments=1 << segments.bit_length(),
+            flags=frozenset([*flags, "tf32"] if self.tf32 else flags),
+        )
+
+    def __str__(self) -> str:
+        precision = "tf32" if self.tf32 else str(self.dtype).removeprefix("torch.")
+        kernel = f"{self.backend}:{self.device.index}/{self.kernel.name}"
+        return f"{kernel}-{self.op}-{precision}-{self.torch_device}"
+
+
+@dataclass(frozen=True)
+class Case(abc.ABC):
+    """One call of a primitive. Its name is unique within the primitive, and seeds its data."""
+
+    name: str
+
+    def generator(self) -> torch.Generator:
+        """On the host, so that every device gets the same data."""
+        return torch.Generator("cpu").manual_seed(zlib.crc32(self.name.encode()))
+
+    @abc.abstractmethod
+    def problem(self, target: Target) -> Problem:
+        """What the kernel is asked about and built for."""
+
+    @abc.abstractmethod
+    def check(self, run: Run, target: Target) -> None:
+        """Calls the built kernel, and raises `Mismatch` if it is wrong."""

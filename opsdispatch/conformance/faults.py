@@ -1,0 +1,40 @@
+"""Checks how the primitives that build plans report bad input."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from opsdispatch.conformance.case import Mismatch
+from opsdispatch.conformance.memory import Arena
+
+_SITE = 41
+_CLEAR = [0, 0, 0, 0, 0]
+_TAKEN = [7, 1, 2, 3, 4]
+
+
+def check_reporting(
+    arena: Arena,
+    device: torch.device,
+    launch: Callable[[Tensor, int], None],
+    check_outputs: Callable[[], None],
+    expected: Sequence[int] | None,
+) -> None:
+    """Calls `launch(fault, site)` with a clear record, and with one that holds an earlier fault.
+
+    `expected` is `[kind, position, value, bound]`, or None for good input.
+    """
+    records = [arena.output("fault", (len(_CLEAR),), torch.int64)]
+    if device.type == "cuda":
+        records.append(torch.tensor(_CLEAR, device="cpu").pin_memory())
+    reported = _CLEAR if expected is None else [_SITE, *map(int, expected)]
+    for fault in records:
+        for before, after in ((_CLEAR, reported), (_TAKEN, _TAKEN)):
+
+            def fill_and_launch(fault: Tensor = fault, before: list[int] = before) -> None:
+                launch(fault.copy_(torch.tensor(before, device="cpu")), _SITE)
+
+            arena.call(fill_and_launch)
+            check_outputs()  # which waits for the device
+            if fault.tolist() != after:
+                raise Mismatch(f"fault went from {before} to {fault.tolist()}, not to {after}")

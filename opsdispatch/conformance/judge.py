@@ -1,0 +1,68 @@
+"""Compares results with the truth, element by element, so that no bad row hides in an average."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from opsdispatch.conformance.case import Mismatch
+from opsdispatch.conformance.memory import same_bits
+
+# In units of the accumulator's epsilon. A float32 product made of three TF32 ones needs all of it.
+_PRODUCT_ERROR = 16
+_TF32_PRODUCT_ERROR = 2**-9
+
+
+class Truth(NamedTuple):
+    """Sums of products, in float64."""
+
+    value: Tensor
+    magnitude: Tensor
+    """The same sums, of the terms' absolute values."""
+    terms: Tensor | int
+    """How many terms each sum has; broadcasts to `value`."""
+
+
+def tolerance(truth: Truth, dtype: torch.dtype, tf32: bool = False) -> Tensor:
+    """What summing in at least float32, in any order, and then rounding once may be off by."""
+    stored, summed = torch.finfo(dtype), torch.finfo(torch.promote_types(dtype, torch.float32))
+    relative = (_PRODUCT_ERROR + truth.terms**0.5) * summed.eps + tf32 * _TF32_PRODUCT_ERROR
+    rounding = stored.eps * (truth.value.abs() + stored.smallest_normal * (truth.magnitude > 0))
+    allowed: Tensor = relative * truth.magnitude + rounding
+    return allowed
+
+
+def require_close(name: str, got: Tensor, truth: Truth, tf32: bool = False) -> None:
+    """Finite values must be within the tolerance, and the others the same."""
+    if got.shape != truth.value.shape:
+        raise Mismatch(f"{name} has the shape {list(got.shape)}, not {list(truth.value.shape)}")
+    wide, allowed = got.detach().double(), tolerance(truth, got.dtype, tf32)
+    error = (wide - truth.value).abs()
+    right = error <= allowed
+    if not (finite := truth.value.isfinite()).all():
+        right = torch.where(finite, right, same_bits(wide, truth.value))
+    if not right.all():
+        at, place = _first_wrong(name, right)
+        raise Mismatch(
+            f"{place} is {wide[at]:.9g}, not {truth.value[at]:.9g}: off by {error[at]:.3g} where "
+            f"{allowed[at]:.3g} is allowed ({_extent(right)})"
+        )
+
+
+def require_equal(name: str, got: Tensor, expected: Tensor, when: str = "") -> None:
+    right = same_bits(got, expected)
+    if not right.all():
+        at, place = _first_wrong(name, right)
+        raise Mismatch(
+            f"{place} is {got[at].item()}{when}, not {expected[at].item()} ({_extent(right)})"
+        )
+
+
+def _first_wrong(name: str, right: Tensor) -> tuple[tuple[int, ...], str]:
+    at = tuple((~right).nonzero()[0].tolist())
+    return at, f"{name}{list(at)}"
+
+
+def _extent(right: Tensor) -> str:
+    wrong_rows = ~right.reshape(len(right), -1).all(1)
+    return f"{int(wrong_rows.sum())} of {len(right)} rows are wrong"

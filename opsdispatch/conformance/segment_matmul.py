@@ -1,0 +1,52 @@
+"""The cases of the ragged product."""
+
+import math
+
+from opsdispatch.conformance import oracle
+from opsdispatch.conformance.case import Target
+from opsdispatch.conformance.judge import require_close, require_equal
+from opsdispatch.conformance.memory import Arena
+from opsdispatch.conformance.ragged import MIXED_SIZES, RaggedCase, leftover_rows, ragged_cases
+from opsdispatch.plugin import FLOAT_DTYPES, Run
+
+
+class ProductCase(RaggedCase):
+    def check(self, run: Run, target: Target) -> None:
+        arena, random = Arena(target.torch_device, self.misaligned), self.generator()
+        dtype, segments, k, n = target.dtype, len(self.sizes), self.k, self.n
+        ptr, order = self.plan(arena, random)
+        inputs = arena.input("inputs", self.values(random, dtype, self.rows, k))
+        if "transposed" in self.flags:
+            other = arena.input("other", self.values(random, dtype, segments, n, k)).mT
+        else:
+            other = arena.input("other", self.values(random, dtype, segments, k, n))
+        bias = None
+        if "bias" in self.flags:
+            bias = arena.input("bias", self.values(random, dtype, segments, n))
+        out = arena.output("out", (self.rows, n), dtype)
+        truth = oracle.product(inputs, ptr, order, other, bias)
+        leftover = leftover_rows(self, order)
+        filling = 0.0 if "zero_leftover" in self.flags else math.nan
+        truth.value[leftover] = filling
+
+        def launch() -> None:
+            run(out, inputs, ptr, order, other, bias)
+            if not target.kernel.fills_leftover:
+                out[leftover] = filling
+
+        arena.call(launch, nan_poison=True)
+        require_close("out", out, truth, target.tf32)
+        first = out.clone()
+        arena.call(launch)
+        require_equal("out", out, first, " on a second run")
+
+
+_FUSED = ("order", "bias", "transposed")
+
+DTYPES = FLOAT_DTYPES
+CASES = [
+    # The core skips a call that has nothing to write.
+    *(case for case in ragged_cases(ProductCase, _FUSED) if case.rows and case.n),
+    ProductCase("zero_leftover", MIXED_SIZES, 64, 64, ("zero_leftover",), leftover=131),
+    ProductCase("zero_leftover-fused", MIXED_SIZES, 19, 35, ("zero_leftover", *_FUSED), leftover=9),
+]

@@ -1,0 +1,50 @@
+"""Every conformance case on every kernel that this machine can run."""
+
+import pytest
+
+from opsdispatch.conformance import Status, cases, run_case, targets
+from opsdispatch.plugin import PRIMITIVES
+
+BUILT_IN = ("reference", "cpu", "cuda")
+
+
+def is_declared(target):
+    kernel = target.kernel
+    takes_dtype = kernel.dtypes is None or target.dtype in kernel.dtypes
+    return takes_dtype and set(kernel.features) <= set(target.device.features)
+
+
+def is_meant_for_tf32_alone(target, results):
+    return not target.tf32 and all("tf32" in result.detail.lower() for result in results)
+
+
+TARGETS = [target for target in targets() if target.backend in BUILT_IN and is_declared(target)]
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        pytest.param(target, marks=[pytest.mark.gpu] * (target.torch_device.type == "cuda"))
+        for target in TARGETS
+    ],
+    ids=str,
+)
+def test_kernel_passes_every_case(target):
+    results = [run_case(target, case) for case in cases(target.op)]
+    if is_meant_for_tf32_alone(target, results):
+        assert {result.status for result in results} == {Status.UNSUPPORTED}
+        return
+    wrong = [str(result) for result in results if result.status is not Status.PASSED]
+    assert not wrong, "\n".join(wrong)
+
+
+@pytest.mark.parametrize("op", PRIMITIVES)
+def test_native_kernels_are_among_the_targets(op, any_device):
+    found = {each.backend for each in TARGETS if (each.op, each.torch_device) == (op, any_device)}
+    assert found >= {"reference", any_device.type}
+
+
+@pytest.mark.parametrize("op", PRIMITIVES)
+def test_case_names_are_unique(op):
+    names = [case.name for case in cases(op)]
+    assert len(set(names)) == len(names) > 0

@@ -1,0 +1,127 @@
+"""Fixtures for all tests. `pytest -m gpu` runs those that need a CUDA device."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from opsdispatch.dispatch import record
+from opsdispatch.ops import bounds, products
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(autouse=True)
+def _isolated(monkeypatch):
+    """Gives each test the default settings and a seed, and keeps its faults from the next test."""
+    monkeypatch.delenv("OPSDISPATCH_BACKEND", raising=False)
+    monkeypatch.delenv("OPSDISPATCH_BOUNDS_CHECK", raising=False)
+    torch.manual_seed(0)
+    yield
+    if bounds._mailbox is not None:
+        torch.cuda.synchronize()
+        unreported = bounds._mailbox.take()
+        assert unreported is None, f"the test left a fault behind: {unreported}"
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu, id="cuda")])
+def any_device(request):
+    """Each device, for a test that may run any backend there, or none."""
+    return torch.device(request.param)
+
+
+def _requiring_native_backend(device, monkeypatch):
+    choices = []
+
+    def listen(choice):
+        choices.append(choice)
+        return record(choice)
+
+    # Unlike `explain`, this hears other threads too.
+    monkeypatch.setattr(products, "record", listen)
+    yield device
+    here = [choice for choice in choices if choice.problem.device == device]
+    assert here, f"no product ran on {device}"
+    for choice in here:
+        assert choice.backend == device.type, f"the native backend did not run: {choice}"
+
+
+@pytest.fixture
+def device(any_device, monkeypatch):
+    """Each device. The test fails unless products ran there, all on the device's own backend."""
+    yield from _requiring_native_backend(any_device, monkeypatch)
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    """As `device`, for a test that is marked `gpu`."""
+    yield from _requiring_native_backend(torch.device("cuda:0"), monkeypatch)
+
+
+@pytest.fixture
+def poisoned_allocations():
+    """Has `torch.empty` return NaN, so that an unwritten output cannot pass by luck."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    assert torch.empty(1).isnan()
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def example():
+    """Makes a product small enough to check by eye, with `dx` and `dw` for the sum of `out`."""
+
+    def make(device="cpu", dtype=torch.float32, requires_grad=False):
+        def tensor(values, **options):
+            return torch.tensor(values, dtype=dtype, device=device, **options)
+
+        return SimpleNamespace(
+            x=tensor([[1, 2], [3, 4], [5, 6]], requires_grad=requires_grad),
+            w=tensor([[[1], [1]], [[10], [10]], [[100], [100]]], requires_grad=requires_grad),
+            ptr=torch.tensor([0, 1, 1, 3], device=device),
+            types=torch.tensor([0, 2, 2], device=device),
+            out=[[3], [700], [1100]],
+            dx=[[1, 1], [100, 100], [100, 100]],
+            dw=[[[1], [2]], [[0], [0]], [[8], [10]]],
+        )
+
+    return make
+
+
+@pytest.fixture
+def run_python():
+    """Runs a program in a fresh interpreter, which must succeed."""
+
+    def run(source, **environment):
+        paths = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
+        finished = subprocess.run(
+            [sys.executable, "-c", textwrap.dedent(source)],
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(paths), **environment},
+            capture_output=True,
+            text=True,
+            check=False,
+        )
+        assert finished.returncode == 0, finished.stderr
+        return finished
+
+    return run
