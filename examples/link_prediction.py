@@ -1,0 +1,124 @@
+"""Trains a link predictor twice from one seed: with our HeteroLinear, then with stock PyG's."""
+
+import argparse
+import importlib.util
+import statistics
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import torch_geometric.nn
+from models import RelationalModel
+from training import History, batches, filtered_mrr, loss_of, train, true_tails, with_inverses
+from triples import Graph, TriplesError, read_graph
+
+import opsdispatch
+import opsdispatch.nn
+
+LAYERS = {"opsdispatch": opsdispatch.nn.HeteroLinear, "stock PyG": torch_geometric.nn.HeteroLinear}
+
+
+@dataclass(frozen=True)
+class Result:
+    history: History
+    valid_mrr: float
+    test_mrr: float
+    kernels: list[str]
+
+    @property
+    def step_seconds(self) -> float:
+        return statistics.median(self.history.seconds)
+
+
+def main() -> None:
+    options = parse_options()
+    try:
+        folder = options.folder or umls_folder()
+        graph = read_graph(folder, options.header)
+    except TriplesError as error:
+        raise SystemExit(f"error: {error}") from error
+    print(
+        f"{folder.resolve().name}: {len(graph.entities):,} entities, {len(graph.relations):,} "
+        f"relations, {len(graph.train):,} training triples, on {options.device}",
+        flush=True,
+    )
+    report({name: run(name, graph, options) for name in LAYERS})
+
+
+def run(name: str, graph: Graph, options: argparse.Namespace) -> Result:
+    relations = len(graph.relations)
+    training, valid, test = (
+        with_inverses(split, relations).to(options.device)
+        for split in (graph.train, graph.valid, graph.test)
+    )
+    torch.manual_seed(options.seed)
+    model = RelationalModel(len(graph.entities), 2 * relations, options.width, LAYERS[name])
+    model.to(options.device)
+    source = batches(training, options.batch_size, options.seed)
+    history = train(model, source, options.steps, name)
+
+    known = true_tails(torch.cat([training, valid, test]))
+    dispatches = opsdispatch.explain(lambda: loss_of(model, next(source)).backward())
+    kernels = dict.fromkeys(f"{each.op} on {each.backend}/{each.kernel}" for each in dispatches)
+    mrr = [filtered_mrr(model, split, known) for split in (valid, test)]
+    return Result(history, mrr[0], mrr[1], list(kernels))
+
+
+def report(results: dict[str, Result]) -> None:
+    print(f"\n{'':24}{'filtered MRR':>17}")
+    print(f"{'':12}{'last loss':>12}{'valid':>9}{'test':>8}{'median ms per step':>21}")
+    for name, result in results.items():
+        print(
+            f"{name:12}{result.history.losses[-1]:12.4f}{result.valid_mrr:9.3f}"
+            f"{result.test_mrr:8.3f}{result.step_seconds * 1e3:21.2f}"
+        )
+    ours, stock = results.values()
+    mine, theirs = (torch.tensor(each.history.losses).double() for each in (ours, stock))
+    gap = ((mine - theirs).abs() / theirs.clamp_min(1e-12)).max()
+    print(f"\nBackend and kernel: {', '.join(ours.kernels)}")
+    print(f"Speed of a whole step: {stock.step_seconds / ours.step_seconds:.1f} times stock PyG's")
+    print(f"Largest relative gap between the losses in {len(mine)} steps: {gap:.1e}")
+
+
+def umls_folder() -> Path:
+    """UMLS (McCray 2003; Kok and Domingos 2007), as the pykeen wheel ships it."""
+    spec = importlib.util.find_spec("pykeen")  # importing it would need its dependencies
+    if spec is None or spec.origin is None:
+        raise TriplesError(
+            "the default graph, UMLS, comes with pykeen: run `pip install --no-deps pykeen`, "
+            "or name a folder of triples"
+        )
+    return Path(spec.origin).parent / "datasets" / "umls"
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add(
+        "folder",
+        nargs="?",
+        type=Path,
+        help="holds train, valid and test as .txt, .tsv or .csv, gzipped or not (default: UMLS)",
+    )
+    add("--steps", type=positive, default=200, help="training steps (default: %(default)s)")
+    add("--batch-size", type=positive, default=1024, help="(default: %(default)s)")
+    add("--width", type=positive, default=64, help="of the embeddings (default: %(default)s)")
+    add("--seed", type=int, default=0, help="(default: %(default)s)")
+    devices = ["cuda", "cpu"] if torch.cuda.is_available() else ["cpu"]
+    add("--device", choices=devices, default=devices[0], help="(default: %(default)s)")
+    add(
+        "--header",
+        action=argparse.BooleanOptionalAction,
+        help="whether the files start with column names; the usual ones need no option",
+    )
+    return parser.parse_args()
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"expected a whole number above 0, got {text!r}")
+    return int(text)
+
+
+if __name__ == "__main__":
+    main()

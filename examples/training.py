@@ -1,0 +1,86 @@
+"""Training and evaluation for any model that maps (heads, relations) to a score per entity."""
+
+import itertools
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+LEARNING_RATE = 0.01
+EVALUATION_BATCH = 1024
+
+
+@dataclass
+class History:
+    losses: list[float] = field(default_factory=list)
+    seconds: list[float] = field(default_factory=list)
+
+
+def with_inverses(triples: Tensor, relations: int) -> Tensor:
+    """Adds (tail, inverse relation, head), so that predicting tails also predicts heads."""
+    heads, kinds, tails = triples.unbind(1)
+    return torch.cat([triples, torch.stack([tails, kinds + relations, heads], dim=1)])
+
+
+def batches(triples: Tensor, size: int, seed: int) -> Iterator[Tensor]:
+    """Shuffled batches, epoch after epoch."""
+    generator = torch.Generator().manual_seed(seed)
+    while True:
+        order = torch.randperm(len(triples), generator=generator)
+        yield from triples[order.to(triples.device)].split(size)
+
+
+def loss_of(model: torch.nn.Module, batch: Tensor) -> Tensor:
+    heads, relations, tails = batch.unbind(1)
+    return torch.nn.functional.cross_entropy(model(heads, relations), tails)
+
+
+def train(model: torch.nn.Module, source: Iterator[Tensor], steps: int, label: str) -> History:
+    optimizer = torch.optim.Adam(model.parameters(), lr=LEARNING_RATE, fused=True)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+    history = History()
+    model.train()
+    progress = tqdm(itertools.islice(source, steps), label, steps, unit="step", mininterval=0.5)
+    for batch in progress:
+        start = time.perf_counter()
+        optimizer.zero_grad()
+        loss = loss_of(model, batch)
+        torch.autograd.backward(loss)
+        optimizer.step()
+        history.losses.append(loss.item())  # waits for a GPU, so the time below is the step's
+        history.seconds.append(time.perf_counter() - start)
+        schedule.step()
+        progress.set_postfix_str(f"loss {history.losses[-1]:.4f}", refresh=False)
+    return history
+
+
+def true_tails(triples: Tensor) -> dict[tuple[int, int], list[int]]:
+    tails = defaultdict(list)
+    for head, relation, tail in triples.tolist():
+        tails[head, relation].append(tail)
+    return tails
+
+
+@torch.no_grad()
+def filtered_mrr(
+    model: torch.nn.Module, triples: Tensor, known: dict[tuple[int, int], list[int]]
+) -> float:
+    """The mean of 1 / rank of each tail among the entities that are not `known` to be right too."""
+    model.eval()
+    total = 0.0
+    for batch in triples.split(EVALUATION_BATCH):
+        heads, relations, tails = batch.unbind(1)
+        scores = model(heads, relations)
+        if scores.isnan().any():  # it compares as false, and so would rank first
+            return torch.nan
+        target = scores.gather(1, tails[:, None])
+        right = [(row, t) for row, (h, r, _) in enumerate(batch.tolist()) for t in known[h, r]]
+        scores[torch.tensor(right, device=scores.device).unbind(1)] = -torch.inf
+        # A tie counts as half, or a model that scores all alike would look perfect.
+        ranks = 1 + (scores > target).sum(1) + (scores == target).sum(1) / 2
+        total += float(ranks.reciprocal().sum())
+    return total / len(triples)
