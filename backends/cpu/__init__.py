@@ -2,9 +2,7 @@
 
 import functools
 
-import torch
-
-from opsdispatch.backends.cpu import onednn, plans, segment_matmul, segment_outer
+from opsdispatch.backends.cpu import library, plans, segment_matmul, segment_outer
 from opsdispatch.backends.cpu.probe import probe
 from opsdispatch.plugin import API_VERSION, FLOAT_DTYPES, Backend, Kernel, Run, hookimpl
 
@@ -12,7 +10,7 @@ from opsdispatch.plugin import API_VERSION, FLOAT_DTYPES, Backend, Kernel, Run, 
 _BUILDS = {"avx512": (80, ["avx512"]), "avx2": (70, ["avx2"]), "portable": (50, [])}
 
 _VECTOR_OPS = {"segment_matmul": segment_matmul.bind, "segment_outer": segment_outer.bind}
-_LIBRARY_OPS: list[Run] = [onednn.segment_matmul, onednn.segment_outer]
+_LIBRARY_OPS: list[Run] = [library.segment_matmul, library.segment_outer]
 _SCALAR_OPS: list[Run] = [plans.check_ptr, plans.group_by_key]
 
 
@@ -33,10 +31,10 @@ def opsdispatch_backends() -> list[Backend]:
     kernels += [
         Kernel(
             op=run.__name__,
-            name="onednn",
+            name="mm",
             run=run,
-            dtypes=[torch.bfloat16],
-            should_not=onednn.should_not,
+            dtypes=library.DTYPES,
+            should_not=library.should_not,
             rank=90,
         )
         for run in _LIBRARY_OPS

@@ -111,6 +111,17 @@ INLINE void store_as(enum dtype dtype, char *to, int64_t index, vec value, int64
         store_first((real *)to + index, value, count);
 }
 
+INLINE real load_one(enum dtype dtype, const char *from, int64_t index) {
+    return dtype == REAL_DTYPE ? ((const real *)from)[index] : load_as(dtype, from, index, 1)[0];
+}
+
+INLINE void store_one(enum dtype dtype, char *to, int64_t index, real value) {
+    if (dtype == REAL_DTYPE)
+        ((real *)to)[index] = value;
+    else
+        store_as(dtype, to, index, (vec){value}, 1);
+}
+
 /* Converts `count` elements. `to` is padded with zeros to a whole number of vectors. */
 INLINE void widen(real *to, enum dtype dtype, const char *from, int64_t count) {
     int64_t i = 0;

@@ -82,7 +82,8 @@ static const struct vector_ops *find_ops(PyObject *const *args, enum dtype *dtyp
     static PyObject *py_##name(PyObject *module, PyObject *const *args, Py_ssize_t given) {    \
         _Static_assert(count <= MAX_ARGUMENTS, "too many arguments");                          \
         enum dtype dtype;                                                                      \
-        const struct vector_ops *ops = has_count(given, 3 + count) ? find_ops(args, &dtype) : 0; \
+        if (!has_count(given, 3 + count)) return NULL;                                         \
+        const struct vector_ops *ops = find_ops(args, &dtype);                                 \
         return ops ? run_op(ops->name, dtype, args + 2, count) : NULL;                         \
     }
 VECTOR_OPS(VECTOR_ENTRY)

@@ -1,12 +1,12 @@
 /* The right operand of a product, copied into the order in which tiles read it.
  *
  * Its columns are cut into panels as wide as a tile, and each panel is stored row after row. The
- * last vector is padded, so that no width needs a scalar loop; the padding's results are dropped. */
+ * last vector is padded, so that no width needs a scalar loop. */
 #pragma once
 
 #include "convert.h"
 
-enum { PANEL_WIDTH = TILE_VECTORS * LANES, QUAD = 4 };
+enum { PANEL_WIDTH = TILE_VECTORS * LANES, QUAD = 4, PACK_LOOKAHEAD = 4 };
 
 struct panels {
     real *data;
@@ -33,8 +33,13 @@ INLINE void pack_row(struct panels panels, int64_t row, enum dtype dtype, const 
 
 /* Packs a matrix whose rows are `stride` bytes apart. */
 static void pack_rows(struct panels panels, enum dtype dtype, const char *from, int64_t stride) {
-    for (int64_t row = 0; row < panels.depth; row++)
+    int64_t bytes = panels.width * element_size(dtype);
+    for (int64_t row = 0; row < panels.depth; row++) {
+        /* The processor's own prefetcher does not follow a block cut from a wider matrix. */
+        if (stride > bytes && row + PACK_LOOKAHEAD < panels.depth)
+            prefetch(from + (row + PACK_LOOKAHEAD) * stride, bytes);
         pack_row(panels, row, dtype, from + row * stride);
+    }
 }
 
 typedef real quad __attribute__((vector_size(QUAD * REAL_BYTES), aligned(1), may_alias));

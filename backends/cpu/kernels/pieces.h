@@ -42,8 +42,9 @@ static enum status cut_into_pieces(struct pieces *pieces, const int64_t *ptr, in
             pieces->long_segments[pieces->long_count++] =
                 (struct long_segment){first, pieces->slots, parts};
             for (int64_t done = 0; done < rows; done += size)
-                list[pieces->count++] = (struct piece){
-                    first, first + 1, start + done, start + min(rows, done + size), pieces->slots++};
+                list[pieces->count++] =
+                    (struct piece){first, first + 1, start + done, start + min(rows, done + size),
+                                   pieces->slots++};
             segment++;
             continue;
         }

@@ -28,22 +28,6 @@ INLINE struct span nth_block(int64_t index, int64_t size, int64_t total) {
     return (struct span){index * size, min(size, total - index * size)};
 }
 
-/* Prefetches rows of two tensors a few at a time. A burst would stall until most had arrived,
- * whereas a share for each tile arrives while that tile is multiplied. */
-struct lookahead {
-    const struct rows *rows[2];
-    struct span columns[2];
-    int64_t position, end, rows_per_step;
-};
-
-INLINE void look_ahead(struct lookahead *ahead) {
-    int64_t end = min(ahead->end, ahead->position + ahead->rows_per_step);
-    for (; ahead->position < end; ahead->position++)
-        UNROLLED for (int i = 0; i < 2; i++)
-            prefetch(row_at(ahead->rows[i], ahead->position, ahead->columns[i].start),
-                     ahead->columns[i].count * ahead->rows[i]->element_size);
-}
-
 /* The segment that holds `position`, which must be below `ptr[segments]`. */
 INLINE int64_t segment_at(const int64_t *ptr, int64_t segments, int64_t position) {
     int64_t low = 0, high = segments;

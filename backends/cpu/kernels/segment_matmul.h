@@ -6,6 +6,7 @@
  * falls in, so the bits do not depend on the number of threads. */
 #pragma once
 
+#include "thin.h"
 #include "tile.h"
 
 enum {
@@ -14,9 +15,6 @@ enum {
     PRODUCT_MIN_ROWS = 48,             /* positions in a task, which share the cost of packing */
     PRODUCT_MAX_ROWS = 2048,
     PRODUCT_TASKS_PER_THREAD = 8,
-    PRODUCT_LOOKAHEAD = 2 * TILE_ROWS,
-    /* Time that is not arithmetic, in multiply-adds: moving an element of a row or a weight. */
-    MOVE_COST = 8,
 };
 
 struct product {
@@ -25,7 +23,7 @@ struct product {
     const char *other, *bias;
     const int64_t *ptr;
     int64_t segments, k, n;
-    bool transposed;
+    bool transposed, thin;
     int64_t task_rows, block_depth, block_width, column_blocks;
 };
 
@@ -35,6 +33,8 @@ struct product_buffers {
     real *inputs; /* [TILE_ROWS][block_depth] */
     real *sums;   /* [positions][block_width] */
 };
+
+_Static_assert(TILE_ROWS >= QUAD, "pack_columns borrows the buffer of the inputs");
 
 /* With one block of depth a row is finished at once; otherwise its sums wait for the next. */
 INLINE int64_t waiting_rows(const struct product *job) {
@@ -58,13 +58,15 @@ static struct panels pack_weight(const struct product *job, const struct product
                                  int64_t segment, struct span depth, struct span columns) {
     struct panels panels = {buffers->panels, depth.count, columns.count};
     int64_t size = element_size(job->dtype);
-    const char *weight = job->other + segment * job->k * job->n * size;
-    if (job->transposed)
-        pack_columns(panels, job->dtype, weight + (columns.start * job->k + depth.start) * size,
-                     job->k * size, buffers->inputs);
+    int64_t row_step = job->transposed ? 1 : job->n, column_step = job->transposed ? job->k : 1;
+    int64_t corner = depth.start * row_step + columns.start * column_step;
+    const char *block = job->other + (segment * job->k * job->n + corner) * size;
+    if (job->thin)
+        pack_thin(panels, job->dtype, block, row_step, column_step);
+    else if (job->transposed)
+        pack_columns(panels, job->dtype, block, column_step * size, buffers->inputs);
     else
-        pack_rows(panels, job->dtype, weight + (depth.start * job->n + columns.start) * size,
-                  job->n * size);
+        pack_rows(panels, job->dtype, block, row_step * size);
     return panels;
 }
 
@@ -75,11 +77,9 @@ static void multiply_block(const struct product *job, const struct product_buffe
     struct panels weight = pack_weight(job, buffers, segment, depth, columns);
     bool first = depth.start == 0, last = depth.start + depth.count == job->k;
     bool converts = job->dtype != REAL_DTYPE;
-    struct lookahead ahead = {
-        .rows = {&job->inputs, &job->out},
-        .columns = {depth, columns},
-        .rows_per_step = divide_up(TILE_ROWS, divide_up(columns.count, PANEL_WIDTH)),
-    };
+    struct lookahead ahead = {.rows = {&job->inputs, &job->out}, .columns = {depth, columns}};
+    pace(&ahead, TILE_ROWS, divide_up(columns.count, PANEL_WIDTH));
+    int64_t distance = lookahead_distance(&ahead);
     for (int64_t done = 0; done < positions.count; done += TILE_ROWS) {
         int64_t position = positions.start + done;
         struct strip strip;
@@ -98,9 +98,12 @@ static void multiply_block(const struct product *job, const struct product_buffe
             }
             strip.addend[i] = !first ? strip.out[i] : job->bias ? buffers->bias : NULL;
         }
-        ahead.position = position + PRODUCT_LOOKAHEAD;
+        ahead.position = position + distance;
         ahead.end = min(ahead.position + strip.rows, job->ptr[job->segments]);
-        multiply_strip(&strip, weight, &ahead);
+        if (job->thin)
+            multiply_thin_strip(&strip, weight, &ahead);
+        else
+            multiply_strip(&strip, weight, &ahead);
         if (converts && last)
             for (int64_t i = 0; i < strip.rows; i++)
                 narrow(job->dtype, row_at(&job->out, position + i, columns.start), strip.out[i],
@@ -144,6 +147,7 @@ static enum status segment_matmul(const struct call *call) {
         .k = k,
         .n = n,
         .transposed = argument[9],
+        .thin = is_thin(k, n),
         .block_depth = block_size(k, PRODUCT_DEPTH, LANES),
         .block_width = block_size(n, PRODUCT_WIDTH, PANEL_WIDTH),
     };
@@ -153,12 +157,13 @@ static enum status segment_matmul(const struct call *call) {
     int64_t threads = useful_threads(call, (double)rows * k * n + MOVE_COST * moved);
 
     job.column_blocks = divide_up(n, job.block_width);
-    int64_t runs = threads == 1 ? 1 : divide_up(threads * PRODUCT_TASKS_PER_THREAD, job.column_blocks);
+    int64_t wanted_tasks = threads == 1 ? 1 : threads * PRODUCT_TASKS_PER_THREAD;
+    int64_t runs = divide_up(wanted_tasks, job.column_blocks);
     /* Cutting between segments packs nothing twice, so short segments allow short tasks. */
     int64_t fewest_rows = min(PRODUCT_MIN_ROWS, divide_up(rows, job.segments));
     job.task_rows = min(PRODUCT_MAX_ROWS, max(fewest_rows, divide_up(rows, runs)));
 
-    enum status status = prepare_for_scatter(job.out.data, rows * job.out.stride, order ? threads : 1);
+    enum status status = prepare_for_scatter(job.out.data, rows * job.out.stride, threads);
     if (status != DONE) return status;
     int64_t tasks = divide_up(rows, job.task_rows) * job.column_blocks;
     return run_tasks(product_task, &job, tasks, threads, product_scratch_bytes(&job));

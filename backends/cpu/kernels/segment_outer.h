@@ -3,21 +3,24 @@
  * The sums are one more row of the result, got by giving the inputs a column of ones. A task is a
  * piece of the plan (see pieces.h) times a block of the result. It gathers a batch of rows of both
  * tensors, multiplies them, and adds that to the block. So a long segment is summed on three
- * levels, which keeps the error low: a batch in registers, a piece's batches, the pieces in double. */
+ * levels, which keeps the error low: a batch in registers, then a piece's batches, then the pieces
+ * in double. */
 #pragma once
 
 #include "pieces.h"
+#include "thin.h"
 #include "tile.h"
 
 enum {
-    OUTER_BATCH = 128,               /* rows gathered at once */
+    OUTER_BATCH = 128,               /* rows gathered at once; */
+    OUTER_SHORT_BATCH = 64,          /* fewer, if they then fit the first-level cache */
+    OUTER_CACHED_BYTES = 40 << 10,
     OUTER_HEIGHT = 288,              /* a block of the result has at most this many rows, */
     OUTER_WIDTH = 1024 / REAL_BYTES, /* and this many columns */
     OUTER_TASKS = 128,               /* enough for many threads, with little to add up after */
     OUTER_MIN_ROWS = 256,            /* the range of a piece's cost */
     OUTER_MAX_ROWS = 128 * OUTER_BATCH,
     OUTER_SEGMENT_COST = 16, /* writing a segment's result takes as long as this many rows */
-    OUTER_MOVE_COST = 8,     /* gathering an element, in multiply-adds */
     OUTER_ADDED_ROWS = 16,   /* rows of a result in one task of adding its parts */
 };
 
@@ -98,15 +101,17 @@ static void sum_block(const struct outer *job, const struct outer_block *block,
         .rows = {&job->inputs, &job->grads},
         .columns = {input_columns(job, block), block->columns},
     };
+    bool fits = OUTER_SHORT_BATCH * (height + width) * REAL_BYTES <= OUTER_CACHED_BYTES;
+    int64_t batch_rows = fits ? OUTER_SHORT_BATCH : OUTER_BATCH;
     /* An empty segment is one batch of no rows, which gives zeros. */
-    int64_t batches = max(1, divide_up(positions.count, OUTER_BATCH));
+    int64_t batches = max(1, divide_up(positions.count, batch_rows));
     for (int64_t index = 0; index < batches; index++) {
-        struct span batch = nth_block(index, OUTER_BATCH, positions.count);
+        struct span batch = nth_block(index, batch_rows, positions.count);
         struct panels grads = {panels, batch.count, width};
         gather_batch(job, block, positions.start + batch.start, inputs, grads);
         ahead.position = positions.start + batch.start + batch.count;
         ahead.end = min(ahead.position + batch.count, job->ptr[job->segments]);
-        ahead.rows_per_step = divide_up(batch.count, tiles);
+        pace(&ahead, batch.count, tiles);
 
         bool last = index == batches - 1, direct = last && dtype == REAL_DTYPE;
         for (int64_t row = 0; row < height; row += TILE_ROWS) {
@@ -127,6 +132,45 @@ static void sum_block(const struct outer *job, const struct outer_block *block,
     }
 }
 
+/* The same for a thin result, which is summed transposed and straight from the tensors. */
+static void sum_thin_block(const struct outer *job, const struct outer_block *block,
+                           struct span positions, real *scratch) {
+    const struct span columns = input_columns(job, block);
+    int64_t stride = round_up(columns.count + 1, LANES), size = job->n * stride;
+    real *totals = scratch, *batch_totals = totals + size;
+    struct lookahead ahead = {
+        .rows = {&job->inputs, &job->grads},
+        .columns = {columns, block->columns},
+        .end = job->ptr[job->segments],
+    };
+    int64_t distance = lookahead_distance(&ahead);
+    memset(totals, 0, size * sizeof *totals);
+    for (int64_t done = 0; done < positions.count;) {
+        int64_t end = min(done + OUTER_BATCH, positions.count);
+        memset(batch_totals, 0, size * sizeof *totals);
+        while (done < end) {
+            int64_t rows = end - done >= THIN_GROUP ? THIN_GROUP : 1;
+            const char *inputs[THIN_GROUP], *grads[THIN_GROUP];
+            for (int64_t i = 0; i < rows; i++, done++) {
+                prefetch_position(&ahead, positions.start + done + distance);
+                inputs[i] = row_at(&job->inputs, positions.start + done, columns.start);
+                grads[i] = row_at(&job->grads, positions.start + done, 0);
+            }
+            if (rows == THIN_GROUP)
+                add_thin_outer(THIN_GROUP, batch_totals, stride, job->dtype, inputs, columns.count,
+                               grads, job->n);
+            else
+                add_thin_outer(1, batch_totals, stride, job->dtype, inputs, columns.count, grads,
+                               job->n);
+        }
+        for (int64_t i = 0; i < size; i++) totals[i] += batch_totals[i];
+    }
+    enum dtype dtype = block->slot == WHOLE ? job->dtype : REAL_DTYPE;
+    for (int64_t row = 0; row < block->rows.count; row++)
+        for (int64_t j = 0; j < job->n; j++)
+            store_one(dtype, block_row(job, block, row), j, totals[j * stride + row]);
+}
+
 static void outer_task(const void *shared, int64_t task, void *scratch) {
     const struct outer *job = shared;
     int64_t blocks = job->row_blocks * job->column_blocks, index = task % blocks;
@@ -136,10 +180,14 @@ static void outer_task(const void *shared, int64_t task, void *scratch) {
         .rows = nth_block(index / job->column_blocks, job->block_height, job->height),
         .columns = nth_block(index % job->column_blocks, job->block_width, job->n),
     };
-    for (block.segment = piece->first_segment; block.segment < piece->end_segment; block.segment++) {
-        int64_t start = max(piece->start, job->ptr[block.segment]);
-        int64_t end = min(piece->end, job->ptr[block.segment + 1]);
-        sum_block(job, &block, (struct span){start, end - start}, scratch);
+    for (int64_t segment = piece->first_segment; segment < piece->end_segment; segment++) {
+        int64_t start = max(piece->start, job->ptr[segment]);
+        int64_t end = min(piece->end, job->ptr[segment + 1]);
+        block.segment = segment;
+        if (is_thin(job->k, job->n))
+            sum_thin_block(job, &block, (struct span){start, end - start}, scratch);
+        else
+            sum_block(job, &block, (struct span){start, end - start}, scratch);
     }
 }
 
@@ -171,7 +219,8 @@ static enum status run_outer(struct outer *job, int64_t threads) {
     int64_t tasks = job->pieces.count * job->row_blocks * job->column_blocks;
     enum status status =
         prepare_for_scatter(job->out, job->segments * job->k * job->grads.stride, threads);
-    if (status == DONE) status = run_tasks(outer_task, job, tasks, threads, outer_scratch_bytes(job));
+    if (status == DONE)
+        status = run_tasks(outer_task, job, tasks, threads, outer_scratch_bytes(job));
     tasks = job->pieces.long_count * divide_up(job->height, OUTER_ADDED_ROWS);
     if (status == DONE) status = run_tasks(add_parts_task, job, tasks, threads, 0);
     free(job->partials);
@@ -207,7 +256,7 @@ static enum status segment_outer(const struct call *call) {
     enum status status =
         cut_into_pieces(&job.pieces, job.ptr, job.segments, piece_cost, OUTER_SEGMENT_COST);
     if (status != DONE) return status;
-    double row_work = (double)height * n + OUTER_MOVE_COST * (k + n);
+    double row_work = (double)height * n + MOVE_COST * (k + n);
     status = run_outer(&job, useful_threads(call, cost * row_work));
     free(job.pieces.list);
     return status;

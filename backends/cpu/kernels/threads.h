@@ -12,6 +12,8 @@ extern parallel_for_function *parallel_for;
 /* `scratch` is aligned to a cache line, is not cleared, and belongs to the running thread. */
 typedef void task_function(const void *job, int64_t task, void *scratch);
 
+enum { MOVE_COST = 8 }; /* reading or writing an element, in multiply-adds */
+
 /* How many threads are worth waking for `work`, counted in multiply-adds. */
 int64_t useful_threads(const struct call *call, double work);
 

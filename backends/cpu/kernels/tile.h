@@ -5,8 +5,8 @@
  * row has its own pointer, which is how a permutation costs no copy. */
 #pragma once
 
+#include "lookahead.h"
 #include "panels.h"
-#include "rows.h"
 
 /* out[i][j] = addend[i][j] + the sum over d of left[i][d * step] * right[d][j] */
 struct strip {

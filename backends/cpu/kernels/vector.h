@@ -72,9 +72,11 @@ INLINE void store_first(real *to, vec value, int64_t count) {
 
 #endif
 
-/* Starts to bring a range into the second-level cache. */
+/* Starts to bring memory into the second-level cache. Any address is safe. */
+INLINE void prefetch_line(uintptr_t line) { __builtin_prefetch((const void *)line, 0, 2); }
+
 INLINE void prefetch(const char *start, int64_t bytes) {
     uintptr_t end = (uintptr_t)start + bytes;
     for (uintptr_t line = (uintptr_t)start & -(uintptr_t)CACHE_LINE; line < end; line += CACHE_LINE)
-        __builtin_prefetch((const void *)line, 0, 2);
+        prefetch_line(line);
 }

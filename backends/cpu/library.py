@@ -1,7 +1,7 @@
-"""Both products as one `torch.mm` for each segment, for bfloat16 instructions through oneDNN.
+"""Both products as one `torch.mm` for each segment, for the problems where that is the fastest.
 
-The C kernels widen bfloat16 to float32. Where the processor multiplies it directly, at twice that
-rate or more, a library call wins once the segments are large enough to hide its overhead.
+The BLAS wins on very wide matrices. And the C kernels widen bfloat16 to float32, so where the
+processor multiplies it directly, oneDNN wins once the segments are large enough to hide a call.
 """
 
 import itertools
@@ -12,19 +12,31 @@ from torch import Tensor
 
 from opsdispatch.plugin import Device, Problem
 
-_MIN_WIDTH = 64
-_MIN_GATHERED_WIDTH = 256  # the rows are copied in and out, which only a wide product repays
-_MIN_WORK_PER_SEGMENT = 1 << 24  # multiply-adds
+DTYPES = (torch.float64, torch.float32, torch.bfloat16)
+
+_MIN_WIDTH = 1024
+_MIN_SUMMED_ROWS = 256  # in an average segment of an outer product
+_MIN_BFLOAT16_WIDTH = 64
+_MIN_BFLOAT16_GATHERED_WIDTH = 256  # rows are copied in and out, which only a wide product repays
+_MIN_BFLOAT16_WORK = 1 << 24  # multiply-adds in an average segment
 
 
 def should_not(problem: Problem, device: Device) -> Iterator[str]:
-    if "avx512.bf16" not in device.features or not torch.backends.mkldnn.is_available():
-        yield f"gains nothing without bfloat16 instructions, which torch lacks on {device.name}"
-    width = _MIN_GATHERED_WIDTH if "order" in problem.flags else _MIN_WIDTH
+    gathers = "order" in problem.flags
+    if problem.dtype == torch.bfloat16:
+        if "avx512.bf16" not in device.features or not torch.backends.mkldnn.is_available():
+            yield "is slow without oneDNN and bfloat16 instructions"
+        width = _MIN_BFLOAT16_GATHERED_WIDTH if gathers else _MIN_BFLOAT16_WIDTH
+        rows = _MIN_BFLOAT16_WORK // max(1, problem.k * problem.n)
+    else:
+        if gathers:
+            yield "would copy the rows into order"
+        width = _MIN_WIDTH
+        rows = _MIN_SUMMED_ROWS if problem.op == "segment_outer" else 0
     if min(problem.k, problem.n) < width:
-        yield f"is slow for rows under {width} wide"
-    elif problem.rows * problem.k * problem.n < problem.segments * _MIN_WORK_PER_SEGMENT:
-        yield "is slow for segments this small"
+        yield f"is slower for rows under {width} wide"
+    elif problem.rows < rows * problem.segments:
+        yield f"is slower for segments of under {rows} rows"
 
 
 def _spans(ptr: Tensor) -> Iterator[tuple[int, slice]]:
@@ -69,4 +81,4 @@ def segment_outer(
         rows = _rows(grads, order, span)
         torch.mm(_rows(inputs, order, span).T, rows, out=out[segment])
         if sums is not None:
-            sums[segment] = rows.sum(0, dtype=torch.float32)
+            sums[segment] = rows.sum(0, dtype=torch.promote_types(rows.dtype, torch.float32))
