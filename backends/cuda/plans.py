@@ -96,5 +96,7 @@ KERNELS = [
         cannot=_too_many_to_count,
         build=_build_counting,
     ),
-    Kernel(op="group_by_key", name="radix", rank=60, cannot=_too_many_to_sort, build=_build_sorting),
+    Kernel(
+        op="group_by_key", name="radix", rank=60, cannot=_too_many_to_sort, build=_build_sorting
+    ),
 ]

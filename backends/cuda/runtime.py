@@ -91,7 +91,9 @@ class Gpu:
                 self._modules[variant] = _checked(driver.cuModuleLoadData(code), f"load {name}")
             found = driver.cuModuleGetFunction(self._modules[variant], name.encode())
             handle = _checked(found, f"find {name}")
-            static = driver.cuFuncGetAttribute(attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, handle)
+            static = driver.cuFuncGetAttribute(
+                attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, handle
+            )
             most = self.chip.shared_bytes - _checked(static, f"inspect {name}")
             limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             _checked(driver.cuFuncSetAttribute(handle, limit, most), f"give {name} shared memory")
@@ -119,7 +121,17 @@ class Function:
         self._pack(_arguments.data, 0, *values)
         stream = torch._C._cuda_getCurrentRawStream(gpu.index)
         result = gpu.driver.cuLaunchKernel(
-            self._handle, blocks, depth, 1, threads, 1, 1, shared_bytes, stream, _arguments.address, 0
+            self._handle,
+            blocks,
+            depth,
+            1,
+            threads,
+            1,
+            1,
+            shared_bytes,
+            stream,
+            _arguments.address,
+            0,
         )
         if result[0]:
             _checked(result, f"launch {self._name}")

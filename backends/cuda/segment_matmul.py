@@ -70,10 +70,14 @@ def _shape(problem: Problem, math: str) -> Shape:
     if problem.dtype.itemsize == 2:
         if problem.n <= 64:
             return Shape(64, 64, 64, 32, 32, stages=3, min_blocks=4)
-        return Shape(128, 128, 32, 64, 64, stages=4, min_blocks=2)
+        if problem.k <= 128:
+            return Shape(64, 128, 64, 32, 64, stages=3, min_blocks=3)
+        return Shape(128, 128, 64, 64, 64, stages=2, min_blocks=2)
     if problem.n <= 32:
         return Shape(128, 32, 16, 32, 32, stages=3, min_blocks=4)
-    return Shape(128, 64, 16, 32, 64, stages=3, min_blocks=3)
+    if problem.n <= 64:
+        return Shape(64, 64, 32, 32, 32, stages=3, min_blocks=4)
+    return Shape(128, 128, 32, 64, 64, stages=2, min_blocks=2)
 
 
 def choose(problem: Problem, tensor_cores: bool) -> ProductTiling:

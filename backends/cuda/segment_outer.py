@@ -19,7 +19,6 @@ _BLOCKS_PER_MULTIPROCESSOR = 8
 _MIN_PIECE_ROWS = 256
 _MAX_PIECE_ROWS = 4096  # longer sums in one register lose accuracy
 _ADDING_THREADS = 256
-_MAX_ADDING_DEPTH = 64
 
 
 def _shape(problem: Problem, math: str) -> Shape:
@@ -27,9 +26,8 @@ def _shape(problem: Problem, math: str) -> Shape:
         return SIMT_SHAPE
     if min(problem.k, problem.n) <= 64:
         return Shape(64, 64, 32, 32, 32, stages=3, min_blocks=4)
-    if problem.dtype.itemsize == 2:
-        return Shape(128, 128, 32, 64, 64, stages=4, min_blocks=2)
-    return Shape(128, 128, 32, 64, 32, stages=3, min_blocks=2)
+    stages = 4 if problem.dtype.itemsize == 2 else 3
+    return Shape(128, 128, 32, 64, 64, stages=stages, min_blocks=2)
 
 
 def choose(problem: Problem, tensor_cores: bool) -> Tiling:
@@ -39,7 +37,9 @@ def choose(problem: Problem, tensor_cores: bool) -> Tiling:
 
 def shared_bytes(tiling: Tiling) -> int:
     shape = tiling.shape
-    stage = tiling.tile_bytes(shape.depth, shape.height) + tiling.tile_bytes(shape.depth, shape.width)
+    stage = tiling.tile_bytes(shape.depth, shape.height) + tiling.tile_bytes(
+        shape.depth, shape.width
+    )
     column_sums = shape.threads * VECTOR_BYTES // tiling.dtype.itemsize
     results = (tiling.scratch_elements + column_sums) * tiling.sum_dtype.itemsize
     return max(shape.stages * stage, results)
@@ -49,9 +49,15 @@ def variant(tiling: Tiling) -> Variant:
     return Variant.of("segment_outer.cu", **tiling.macros(), SHARED_BYTES=shared_bytes(tiling))
 
 
-def _piece_shift(problem: Problem, tiles: int, chip: Chip) -> int:
+def count_tiles(k: int, n: int, shape: Shape) -> int:
+    """With K = 0 there are still the column sums to make."""
+    return max(ceil_div(k, shape.height), 1) * ceil_div(n, shape.width)
+
+
+def _piece_shift(problem: Problem, shape: Shape, chip: Chip) -> int:
     """Enough pieces to fill the chip, each long enough for its partial sum to be cheap."""
-    wanted = problem.rows * tiles // (chip.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR)
+    wanted = problem.rows * count_tiles(problem.k, problem.n, shape)
+    wanted //= chip.multiprocessors * shape.min_blocks
     shortest = max(_MIN_PIECE_ROWS, 4 * min(problem.k, problem.n))
     return max(min(wanted, _MAX_PIECE_ROWS), shortest).bit_length() - 1
 
@@ -61,10 +67,10 @@ def build(problem: Problem, device: Device, tensor_cores: bool) -> Run:
     multiply = gpu.function(variant(tiling), "segment_outer", _LAYOUT)
     add_partials = gpu.function(variant(tiling), "add_partials", _LAYOUT)
     k, n, shape = problem.k, problem.n, tiling.shape
-    tiles = max(ceil_div(k, shape.height), 1) * ceil_div(n, shape.width)
-    shift = _piece_shift(problem, tiles, gpu.chip)
+    tiles = count_tiles(k, n, shape)
+    shift = _piece_shift(problem, shape, gpu.chip)
     threads, shared, sum_dtype = shape.threads, shared_bytes(tiling), tiling.sum_dtype
-    depth = min(ceil_div((k + 1) * n, _ADDING_THREADS), _MAX_ADDING_DEPTH)
+    adding_blocks = gpu.chip.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR
 
     def run(
         out: Tensor,
@@ -76,11 +82,14 @@ def build(problem: Problem, device: Device, tensor_cores: bool) -> Run:
     ) -> None:
         rows, segments = inputs.shape[0], out.shape[0]
         crossings = rows >> shift
-        partials = out.new_empty(2 * crossings * (k + 1) * n, dtype=sum_dtype) if crossings else None
+        partials = (
+            out.new_empty(2 * crossings * (k + 1) * n, dtype=sum_dtype) if crossings else None
+        )
         tensors = map(address, (out, sums, inputs, grads, ptr, order, partials))
         values = (*tensors, rows, segments, k, n, shift)
         multiply.launch((crossings + segments) * tiles, threads, shared, values)
         if crossings:
+            depth = max(adding_blocks // crossings, 1)
             add_partials.launch(crossings, _ADDING_THREADS, 0, values, depth)
 
     return run

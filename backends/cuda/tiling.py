@@ -16,7 +16,7 @@ ELEMENTS = {
 VECTOR_BYTES = 16
 WARP_SIZE = 32
 
-_MAX_WIDTH = 2**30
+_MAX_WIDTH = 2**28  # so that the bytes of a row fit in 32 bits
 
 
 class Shape(NamedTuple):
@@ -38,7 +38,7 @@ class Shape(NamedTuple):
         return self.warps * WARP_SIZE
 
 
-SIMT_SHAPE = Shape(64, 64, 16, 32, 32, stages=2)
+SIMT_SHAPE = Shape(64, 64, 16, 32, 32, stages=2, min_blocks=3)
 
 
 class Tiling(NamedTuple):

@@ -53,9 +53,9 @@ struct BlockProduct {
 
   INLINE void fetch_weight(const WeightTile& tile, T* to, int first_term) const {
     if constexpr (kTransposed) {
-      tile.fetch(to, weight, k, first_term, [&](int r) { return left + r < n ? left + r : -1; });
+      tile.fetch(to, weight, k, first_term, n - left, [&](int r) { return unsigned(left + r); });
     } else {
-      tile.fetch(to, weight, n, left, [&](int r) { return first_term + r < k ? first_term + r : -1; });
+      tile.fetch(to, weight, n, left, k - first_term, [&](int r) { return unsigned(first_term + r); });
     }
   }
 
@@ -67,7 +67,7 @@ struct BlockProduct {
     const int tiles = ceil_div(rows, kHeight), chunks = max(ceil_div(k, kDepth), 1);
     const bool weight_stays = chunks <= weight_tiles;
     for (int i = threadIdx.x; i < tiles * kHeight; i += kThreads) {
-      shared.rows[i] = i < rows ? row_at(i) : -1;
+      shared.rows[i] = i < rows ? row_at(i) : 0;
     }
     for (int i = threadIdx.x; i < kWidth; i += kThreads) {
       shared.bias[i] = bias && left + i < n ? Sum(bias[left + i]) : Sum(0);
@@ -79,7 +79,7 @@ struct BlockProduct {
     int next_top = 0, next_chunk = 0;
     auto fetch = [&](int stage) {
       input_tile.fetch(shared.inputs + stage * InputTile::kSize, inputs, k, next_chunk * kDepth,
-                       [&](int r) { return shared.rows[next_top + r]; });
+                       rows - next_top, [&](int r) { return shared.rows[next_top + r]; });
       if (!weight_stays || next_top == 0) {
         T* to = weights + (weight_stays ? next_chunk : stage) * WeightTile::kSize;
         fetch_weight(weight_tile, to, next_chunk * kDepth);
@@ -100,8 +100,8 @@ struct BlockProduct {
         gemm.add(sums, stage, weight_stays ? chunk : stage);
         if (chunk == chunks - 1) {
           sums.store(
-              shared.scratch[place.warp], n - warp_left, has_aligned_rows(out, n),
-              [&](int r) { return top + r < rows ? out + shared.rows[top + r] * n + warp_left : nullptr; },
+              shared.scratch[place.warp], rows - top, n - warp_left, has_aligned_rows(out, n),
+              [&](int r) { return row_of(out + warp_left, shared.rows[top + r], n); },
               [&](int r, int c) { return plain_sum(shared.rows[top + r], warp_left + c); });
         }
       }

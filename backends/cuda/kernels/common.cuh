@@ -2,6 +2,7 @@
 #pragma once
 
 using i64 = long long;
+using u64 = unsigned long long;
 
 constexpr int kWarpSize = 32;
 constexpr unsigned kAllLanes = 0xffffffffu;
@@ -23,8 +24,15 @@ INLINE constexpr Integer ceil_div(Integer count, int size) {
 
 // Whether every row of a matrix starts and ends on a vector boundary.
 template <class T>
-INLINE bool has_aligned_rows(const T* matrix, i64 width) {
+INLINE bool has_aligned_rows(const T* matrix, int width) {
   return ((reinterpret_cast<i64>(matrix) | width * sizeof(T)) % kVectorBytes) == 0;
+}
+
+// Unsigned, with a narrow pitch, this takes two instructions.
+template <class T>
+INLINE T* row_of(T* matrix, i64 row, int width) {
+  const unsigned pitch = width * sizeof(T);
+  return reinterpret_cast<T*>(reinterpret_cast<u64>(matrix) + u64(row) * pitch);
 }
 
 // The last index below `count` for which `holds` is true. It must be true for 0, and stay false once

@@ -24,7 +24,7 @@ struct PtrArguments {
 
 // One block, so that all its threads learn of a fault before any returns.
 extern "C" __global__ void check_ptr(const PtrArguments a) {
-  __shared__ unsigned long long first_bad;
+  __shared__ u64 first_bad;
   if (threadIdx.x == 0) first_bad = a.length;
   __syncthreads();
 #pragma unroll 4
@@ -59,7 +59,7 @@ struct GroupArguments {
 
   // Keys that are out of range share one more bin.
   INLINE int bin_at(i64 i) const {
-    return min(static_cast<unsigned long long>(keys[i]), static_cast<unsigned long long>(segments));
+    return min(u64(keys[i]), u64(segments));
   }
 
   INLINE i64 warp_begin() const { return (blockIdx.x * (blockDim.x / kWarpSize) + warp_id()) * span; }

@@ -53,15 +53,16 @@ extern "C" __global__ __launch_bounds__(kThreads, MIN_BLOCKS) void segment_outer
   int fetched = 0;
   auto look_up = [&]() {
     const int i = fetched + lane_id();
-    return i < piece.rows ? a.row_at(piece.begin + i) : -1;
+    return i < piece.rows ? a.row_at(piece.begin + i) : 0;
   };
   i64 next_row = look_up();  // a step early, to hide its latency
   const InputTile input_tile;
   const GradTile grad_tile;
   auto fetch = [&](int stage) {
     auto source_row = [&](int r) { return __shfl_sync(kAllLanes, next_row, r); };
-    input_tile.fetch(shared.tiles.inputs + stage * InputTile::kSize, a.inputs, a.k, top, source_row);
-    grad_tile.fetch(shared.tiles.grads + stage * GradTile::kSize, a.grads, a.n, left, source_row);
+    const int rows = piece.rows - fetched;
+    input_tile.fetch(shared.tiles.inputs + stage * InputTile::kSize, a.inputs, a.k, top, rows, source_row);
+    grad_tile.fetch(shared.tiles.grads + stage * GradTile::kSize, a.grads, a.n, left, rows, source_row);
     fetched += kDepth;
     next_row = look_up();
   };
@@ -100,9 +101,9 @@ extern "C" __global__ __launch_bounds__(kThreads, MIN_BLOCKS) void segment_outer
     using Out = cuda::std::remove_pointer_t<decltype(matrix)>;
     if (has_outputs) {
       sums.store(
-          reinterpret_cast<Out*>(shared.results.scratch[place.warp]), a.n - warp_left,
+          reinterpret_cast<Out*>(shared.results.scratch[place.warp]), a.k - warp_top, a.n - warp_left,
           has_aligned_rows(matrix, a.n),
-          [&](int r) { return warp_top + r < a.k ? matrix + i64(warp_top + r) * a.n + warp_left : nullptr; },
+          [&](int r) { return row_of(matrix + warp_left, unsigned(warp_top + r), a.n); },
           plain_sum);
     }
     if (!sums_columns) return;
@@ -125,32 +126,41 @@ extern "C" __global__ __launch_bounds__(kThreads, MIN_BLOCKS) void segment_outer
   }
 }
 
-// Block (x, y) takes the long segment, if any, that starts among the x-th 2^shift positions.
+// The blocks (x, *) stand on the (x + 1)-th multiple of 2^shift. Those that stand within a long segment
+// share out its elements, so a segment with more partials to add has more blocks to add them.
 extern "C" __global__ void add_partials(const Arguments a) {
-  const i64 boundary = i64(blockIdx.x + 1) << a.shift;
-  const i64 segment = find_last(a.segments, [&](i64 s) { return a.ptr[s] < boundary; });
+  const i64 multiple = i64(blockIdx.x + 1) << a.shift;
+  const i64 segment = find_last(a.segments, [&](i64 s) { return a.ptr[s] < multiple; });
   const i64 begin = a.ptr[segment], end = a.ptr[segment + 1];
-  if (begin >> a.shift != blockIdx.x || !a.is_long(begin, end)) return;
+  if (end < multiple || !a.is_long(begin, end)) return;
+  const i64 block = (blockIdx.x - (begin >> a.shift)) * gridDim.y + blockIdx.y;
+  const i64 blocks = ((end >> a.shift) - (begin >> a.shift)) * gridDim.y;
 
-  constexpr int kInFlight = 16;
+  constexpr int kElements = 4, kBatch = 8;  // loads in flight
   const i64 pieces = ((end - begin - 1) >> a.shift) + 1;
   const i64 matrix_size = i64(a.k) * a.n, stride = matrix_size + a.n;
+  const i64 size = a.sums ? stride : matrix_size, block_size = kElements * blockDim.x;
   const Sum* __restrict__ partials = a.partial(begin, 0);
-  for (i64 i = blockIdx.y * blockDim.x + threadIdx.x; i < (a.sums ? stride : matrix_size);
-       i += gridDim.y * blockDim.x) {
-    Sum total = 0;
-    for (i64 first = 0; first < pieces; first += kInFlight) {
-      Sum batch = 0;
+  for (i64 first = block * block_size + threadIdx.x; first < size; first += blocks * block_size) {
+    Sum totals[kElements] = {};
+    for (i64 piece = 0; piece < pieces; piece += kBatch) {
       UNROLL
-      for (int j = 0; j < kInFlight; ++j) {
-        batch += first + j < pieces ? partials[(first + j) * stride + i] : Sum(0);
+      for (int e = 0; e < kElements; ++e) {
+        const Sum* from = partials + piece * stride + min(first + e * blockDim.x, size - 1);
+        Sum batch = 0;
+        UNROLL
+        for (int j = 0; j < kBatch; ++j) batch += piece + j < pieces ? from[j * stride] : Sum(0);
+        totals[e] += batch;
       }
-      total += batch;
     }
-    if (i < matrix_size) {
-      a.out[segment * matrix_size + i] = T(total);
-    } else {
-      a.sums[segment * a.n + i - matrix_size] = T(total);
+    UNROLL
+    for (int e = 0; e < kElements; ++e) {
+      const i64 i = first + e * blockDim.x;
+      if (i < matrix_size) {
+        a.out[segment * matrix_size + i] = T(totals[e]);
+      } else if (i < size) {
+        a.sums[segment * a.n + i - matrix_size] = T(totals[e]);
+      }
     }
   }
 }

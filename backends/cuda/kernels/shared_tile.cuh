@@ -47,25 +47,25 @@ struct SharedTile {
   }
 
   // Starts copying the columns from `left` on. Tile row r is the matrix's row source_row(r), which
-  // all lanes call together. A negative row, and the columns past the matrix, read as zero.
+  // all lanes call together. Rows from `rows` on, and columns past the matrix, read as zero.
   template <class SourceRow>
-  INLINE void fetch(T* tile, const T* matrix, i64 width, i64 left, SourceRow source_row) const {
-    const i64 from = left + column;
+  INLINE void fetch(T* tile, const T* matrix, int width, int left, int rows, SourceRow source_row) const {
+    const T* const from = matrix + (left + column);
+    const int count = width - (left + column), own_rows = count > 0 ? rows - first_row : 0;
     if (has_aligned_rows(matrix, width)) {
       UNROLL
       for (int pass = 0; pass < kPasses; ++pass) {
-        const i64 row = source_row(first_row + pass * kRowsPerPass);
-        const bool inside = row >= 0 && from < width;
         cutlass::arch::cp_async_zfill<kVectorBytes, cutlass::arch::CacheOperation::Global>(
-            own_vector(tile, pass), inside ? matrix + row * width + from : matrix, inside);
+            own_vector(tile, pass), row_of(from, source_row(first_row + pass * kRowsPerPass), width),
+            pass * kRowsPerPass < own_rows);
       }
       return;
     }
     NO_UNROLL
     for (int pass = 0; pass < kPasses; ++pass) {
-      const i64 row = source_row(first_row + pass * kRowsPerPass);
-      const int count = row < 0 ? 0 : min(width - from, i64(kVector));
-      fetch_unaligned(own_vector(tile, pass), count > 0 ? matrix + row * width + from : matrix, count);
+      fetch_unaligned(own_vector(tile, pass),
+                      row_of(from, source_row(first_row + pass * kRowsPerPass), width),
+                      pass * kRowsPerPass < own_rows ? count : 0);
     }
   }
 
@@ -73,7 +73,7 @@ struct SharedTile {
     if constexpr (sizeof(T) >= 4) {
       UNROLL
       for (int i = 0; i < kVector; ++i) {
-        cutlass::arch::cp_async_zfill<sizeof(T)>(to + i, i < count ? from + i : from, i < count);
+        cutlass::arch::cp_async_zfill<sizeof(T)>(to + i, from + i, i < count);
       }
     } else {  // too narrow for an asynchronous copy
       Vector values;

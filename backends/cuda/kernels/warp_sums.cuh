@@ -1,6 +1,8 @@
 // A warp's kWarpHeight x kWarpWidth sums in registers, and their way out to global memory.
 #pragma once
 
+#include <cutlass/arch/memory.h>
+
 #include "tiling.cuh"
 
 // In the tensor cores' layout: the sums are cut into 16 x 8 patches, and of each patch a lane holds
@@ -40,12 +42,43 @@ struct WarpSums {
     return __any_sync(kAllLanes, zero != 0);
   }
 
-  // Writes row r to row_start(r), unless that is null, up to `columns`. Each band passes through
-  // the warp's `scratch`, so that the stores are whole rows. plain_sum(r, c) recomputes one sum.
+  // Writes the first rows x columns sums, row r to row_start(r). Each band passes through the warp's
+  // `scratch`, so that the stores are whole rows. plain_sum(r, c) recomputes one sum.
   template <class Out, class RowStart, class PlainSum>
-  INLINE void store(Out* scratch, int columns, bool aligned, RowStart row_start, PlainSum plain_sum) {
+  INLINE void store(Out* scratch, int rows, int columns, bool aligned, RowStart row_start,
+                    PlainSum plain_sum) {
+    if (aligned && !needs_repair()) {
+      constexpr int kLength = kVectorBytes / sizeof(Out), kPerRow = kWarpWidth / kLength;
+      const int c = lane_id() % kPerRow * kLength, own_rows = c < columns ? rows : 0;
+      by_bands(scratch, [&](int top) {
+        UNROLL
+        for (int pass = 0; pass < 8 * kPerRow / kWarpSize; ++pass) {
+          const int r = pass * (kWarpSize / kPerRow) + lane_id() / kPerRow;
+          const uint4 vector = *reinterpret_cast<const uint4*>(scratch + r * kScratchPitch + c);
+          cutlass::arch::global_store<uint4, kVectorBytes>(vector, row_start(top + r) + c,
+                                                           top + r < own_rows);
+        }
+      });
+      return;
+    }
+    by_bands(scratch, [&](int top) {
+      NO_UNROLL
+      for (int i = lane_id(); i < 8 * kWarpWidth; i += kWarpSize) {
+        const int r = i / kWarpWidth, c = i % kWarpWidth;
+        if (top + r >= rows || c >= columns) continue;
+        Out value = scratch[r * kScratchPitch + c];
+        if constexpr (kMath == Math::kSplit) {
+          if (!isfinite(value)) value = plain_sum(top + r, c);
+        }
+        row_start(top + r)[c] = value;
+      }
+    });
+  }
+
+  // Rounds each band into `scratch`, and calls drain(its first row).
+  template <class Out, class Drain>
+  INLINE void by_bands(Out* scratch, Drain drain) {
     using Pair = cutlass::AlignedArray<Out, 2>;
-    const bool repair = needs_repair();
     UNROLL
     for (int band = 0; band < kBands; ++band) {
       UNROLL
@@ -56,43 +89,8 @@ struct WarpSums {
             reinterpret_cast<const Pair&>(rounded);
       }
       __syncwarp();
-      if (aligned && !repair) {
-        copy_vectors(scratch, 8 * band, columns, row_start);
-      } else {
-        copy_elements(scratch, 8 * band, columns, row_start, plain_sum);
-      }
+      drain(8 * band);
       __syncwarp();
-    }
-  }
-
-  template <class Out, class RowStart>
-  static INLINE void copy_vectors(const Out* scratch, int top, int columns, RowStart row_start) {
-    constexpr int kLength = kVectorBytes / sizeof(Out), kPerRow = kWarpWidth / kLength;
-    const int c = lane_id() % kPerRow * kLength;
-    UNROLL
-    for (int pass = 0; pass < 8 * kPerRow / kWarpSize; ++pass) {
-      const int r = pass * (kWarpSize / kPerRow) + lane_id() / kPerRow;
-      Out* to = row_start(top + r);
-      if (to && c < columns) {
-        *reinterpret_cast<uint4*>(to + c) =
-            *reinterpret_cast<const uint4*>(scratch + r * kScratchPitch + c);
-      }
-    }
-  }
-
-  template <class Out, class RowStart, class PlainSum>
-  static INLINE void copy_elements(const Out* scratch, int top, int columns, RowStart row_start,
-                                   PlainSum plain_sum) {
-    NO_UNROLL
-    for (int i = lane_id(); i < 8 * kWarpWidth; i += kWarpSize) {
-      const int r = i / kWarpWidth, c = i % kWarpWidth;
-      Out* to = row_start(top + r);
-      if (!to || c >= columns) continue;
-      Out value = scratch[r * kScratchPitch + c];
-      if constexpr (kMath == Math::kSplit) {
-        if (!isfinite(value)) value = plain_sum(top + r, c);
-      }
-      to[c] = value;
     }
   }
 };

@@ -1,0 +1,124 @@
+"""NVRTC needs no GPU, so every variant that a call can ask for is compiled here."""
+
+import itertools
+import logging
+import os
+import sys
+
+import pytest
+import torch
+
+from opsdispatch.backends.cuda import cache, compiler, plans, segment_matmul, segment_outer
+from opsdispatch.backends.cuda import toolchain as toolchain_module
+from opsdispatch.backends.cuda.runtime import Chip
+from opsdispatch.plugin import FLOAT_DTYPES, Problem, Unavailable
+
+pytestmark = pytest.mark.skipif(
+    sys.platform != "linux", reason="the test tools include NVRTC there"
+)
+
+ELF = b"\x7fELF"
+WIDTHS = (0, 7, 64, 128, 256, 4096)
+TURING, AMPERE_GEFORCE = Chip(40, 64 * 1024), Chip(28, 99 * 1024)
+
+
+def problems(tensor_cores):
+    dtypes = FLOAT_DTYPES[1:] if tensor_cores else FLOAT_DTYPES
+    flag_sets = [(), ("tf32",), ("transposed",), ("tf32", "transposed")]
+    for dtype, k, n, flags in itertools.product(dtypes, WIDTHS, WIDTHS, flag_sets):
+        device = torch.device("cuda")
+        yield Problem(op="", device=device, dtype=dtype, k=k, n=n, flags=frozenset(flags))
+
+
+def variants(tensor_cores):
+    found = {}
+    for problem in problems(tensor_cores):
+        found[segment_matmul.choose(problem, tensor_cores).variant("segment_matmul.cu")] = None
+        found[segment_outer.variant(segment_outer.choose(problem, tensor_cores))] = None
+    return list(found)
+
+
+def builds():
+    """Each variant for one of its architectures, in turn: the sources do not branch on them."""
+    yield from ((plans.VARIANT, each) for each in ("sm_75", "sm_80", "sm_90"))
+    yield from zip(variants(True), itertools.cycle(["sm_80", "sm_90", "sm_90"]))
+    yield from zip(variants(False), itertools.cycle(["sm_75", "sm_80", "sm_90", "sm_75"]))
+
+
+def name(value):
+    if isinstance(value, str):
+        return value
+    return "-".join([value.source, *(str(macro) for _, macro in value.macros[:11])])
+
+
+@pytest.mark.parametrize(("variant", "architecture"), builds(), ids=name)
+def test_variant_compiles(variant, architecture):
+    assert compiler.compile_variant(variant, architecture).startswith(ELF)
+
+
+@pytest.mark.parametrize(("chip", "tensor_cores"), [(TURING, False), (AMPERE_GEFORCE, True)])
+def test_tiles_fit_the_smallest_shared_memory_of_their_tier(chip, tensor_cores):
+    for problem in problems(tensor_cores):
+        product = segment_matmul.choose(problem, tensor_cores)
+        assert product.shared_bytes(product.weight_tiles(problem.k, chip)) <= chip.shared_bytes
+        outer = segment_outer.choose(problem, tensor_cores)
+        assert segment_outer.shared_bytes(outer) <= chip.shared_bytes
+
+
+@pytest.fixture
+def compilations(tmp_path, monkeypatch):
+    """An empty cache, and the list of the sources that NVRTC is then given."""
+    monkeypatch.setenv("OPSDISPATCH_CACHE_DIR", str(tmp_path))
+    sources, run_nvrtc = [], compiler._run_nvrtc
+    monkeypatch.setattr(
+        compiler,
+        "_run_nvrtc",
+        lambda source, flags: sources.append(source) or run_nvrtc(source, flags),
+    )
+    return sources
+
+
+def test_cache_keeps_each_architecture_apart(compilations):
+    first, other, again = (
+        compiler.compile_variant(plans.VARIANT, each) for each in ("sm_80", "sm_90", "sm_80")
+    )
+    assert first == again != other
+    assert len(compilations) == 2
+
+
+def test_truncated_entry_is_compiled_again(compilations, tmp_path):
+    code = compiler.compile_variant(plans.VARIANT, "sm_80")
+    (entry,) = (tmp_path / "cuda").iterdir()
+    entry.write_bytes(entry.read_bytes()[:-100])
+    assert compiler.compile_variant(plans.VARIANT, "sm_80") == code
+    assert compiler.compile_variant(plans.VARIANT, "sm_80") == code
+    assert len(compilations) == 2
+
+
+def test_cache_that_others_can_write_to_is_not_used(compilations, tmp_path):
+    cache.store("key", b"code")
+    assert cache.load("key") == b"code"
+    os.chmod(tmp_path / "cuda", 0o777)
+    assert cache.load("key") is None
+    with pytest.warns(RuntimeWarning, match="other users can write"):
+        assert compiler.compile_variant(plans.VARIANT, "sm_80").startswith(ELF)
+
+
+def test_slow_compilation_is_announced_and_a_cached_one_is_not(compilations, monkeypatch, caplog):
+    monkeypatch.setattr(compiler, "_SECONDS_BEFORE_NOTICE", 0.0)
+    with caplog.at_level(logging.WARNING, "opsdispatch"):
+        compiler.compile_variant(plans.VARIANT, "sm_80")
+        compiler.compile_variant(plans.VARIANT, "sm_80")
+    assert ["plans.cu" in message for message in caplog.messages] == [True]
+
+
+def test_failed_compilation_carries_the_compilers_words(compilations):
+    with pytest.raises(Unavailable, match=r"plans\.cu.*gpu-architecture"):
+        compiler.compile_variant(plans.VARIANT, "sm_1")
+
+
+def test_missing_headers_name_the_extra(monkeypatch):
+    headers = [("no-such-headers", "include", "a.h")]
+    monkeypatch.setattr(toolchain_module, "_HEADERS", {12: headers, 13: headers})
+    with pytest.raises(Unavailable, match=r"no-such-headers is not installed.*opsdispatch\[cuda"):
+        toolchain_module.toolchain.__wrapped__()
