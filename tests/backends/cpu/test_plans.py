@@ -1,0 +1,41 @@
+"""The native plan builders against the reference."""
+
+import pytest
+import torch
+
+from opsdispatch.backends.cpu import plans
+from opsdispatch.reference import plans as reference
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("bad", [(), (-1, 2**62, -(2**63))])
+@pytest.mark.parametrize(
+    ("rows", "count"), [(0, 0), (0, 4), (5, 0), (9, 1), (100_003, 474), (1000, 2_000_000)]
+)
+def test_group_by_key(rows: int, count: int, bad: tuple[int, ...], threads: int) -> None:
+    torch.set_num_threads(threads)
+    generator = torch.Generator().manual_seed(0)
+    keys = torch.randint(max(count, 1), (rows,), generator=generator)
+    if rows and bad:
+        keys[torch.randperm(rows, generator=generator)[:4]] = torch.tensor([*bad, count])
+    results = []
+    for module in (plans, reference):
+        ptr, order = torch.full((count + 1,), -7), torch.full((rows,), -7)
+        fault = torch.zeros(5, dtype=torch.int64)
+        module.group_by_key(ptr, order, keys, fault, 3)
+        results.append((ptr, order, fault))
+    assert all(map(torch.equal, *results))
+
+
+@pytest.mark.parametrize("earlier_fault", [0, 9])
+@pytest.mark.parametrize("rows", [-1, 0, 5])
+@pytest.mark.parametrize(
+    "entries", [[0], [2], [0, 0, 2, 5], [1, 0, 5], [0, 4, 3, 2, 5], [0, 6, 5], [0, -1], [0, 2, 6]]
+)
+def test_check_ptr(entries: list[int], rows: int, earlier_fault: int) -> None:
+    results = []
+    for module in (plans, reference):
+        out, fault = torch.full((len(entries),), -7), torch.full((5,), earlier_fault)
+        module.check_ptr(out, torch.tensor(entries), rows, fault, 3)
+        results.append((out.tolist(), fault.tolist()))
+    assert results[0] == results[1]
