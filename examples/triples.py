@@ -40,7 +40,14 @@ class Graph:
 
 def read_graph(folder: Path, header: bool | None = None) -> Graph:
     """Reads train, valid and test. `header` is as for `read_triples`."""
-    splits = [read_triples(_find(folder, split), header) for split in SPLITS]
+    paths = [_find(folder, split) for split in SPLITS]
+    splits = [read_triples(path, header) for path in paths]
+    trained = {relation for _, relation, _ in splits[0]}
+    for path, split in zip(paths, splits, strict=True):
+        if trained.isdisjoint(relation for _, relation, _ in split):
+            raise TriplesError(
+                f"{path}: shares no relation with {paths[0].name}; check the order of its columns"
+            )
     everything = [triple for split in splits for triple in split]
     entities = sorted({name for head, _, tail in everything for name in (head, tail)})
     relations = sorted({relation for _, relation, _ in everything})
