@@ -5,6 +5,8 @@ from typing import Any
 import torch
 import torch_geometric.nn
 from torch import Tensor
+from torch._jit_internal import is_scripting
+from torch.jit._trace import is_tracing
 from torch.nn.parameter import is_lazy
 
 from opsdispatch.ops import typed_matmul
@@ -20,13 +22,13 @@ class HeteroLinear(torch_geometric.nn.HeteroLinear):
     in_channels: int
 
     def forward(self, x: Tensor, type_vec: Tensor) -> Tensor:
-        if not torch.jit.is_scripting():
+        if not is_scripting():
             _require_features(x)
         if x.dim() == 2:
             return self._transform(x, type_vec)
         leading = list(x.shape[:-1])
         if isinstance(type_vec, Tensor):
-            if not torch.jit.is_tracing() and list(type_vec.shape) != leading:
+            if not is_tracing() and list(type_vec.shape) != leading:
                 raise ValueError(
                     f"HeteroLinear: type_vec must have the shape {leading} to match x "
                     f"{list(x.shape)}, got {list(type_vec.shape)}"
@@ -36,7 +38,7 @@ class HeteroLinear(torch_geometric.nn.HeteroLinear):
         return out.view(leading + [out.shape[1]])  # noqa: RUF005 (TorchScript has no unpacking)
 
     def _transform(self, x: Tensor, type_vec: Tensor) -> Tensor:
-        if torch.jit.is_scripting():
+        if is_scripting():
             out: Tensor = torch.ops.opsdispatch.typed_matmul(x, type_vec, self.weight, self.bias)
         else:
             out = typed_matmul(x, type_vec, self.weight, self.bias)

@@ -144,7 +144,7 @@ def _print_unreported() -> None:
     if _mailbox is None:
         return
     for index in range(torch.cuda.device_count()):
-        if torch._C._cuda_hasPrimaryContext(index):
+        if torch._C._cuda_hasPrimaryContext(index):  # type: ignore[attr-defined]
             torch.cuda.synchronize(index)
     if found := _mailbox.take():
         print(f"opsdispatch: unreported bad input: {found[0]}", file=sys.stderr)

@@ -1,7 +1,7 @@
 """`segment_matmul` and `typed_matmul`."""
 
-import torch
 from torch import Tensor
+from torch.jit._trace import is_tracing
 
 from opsdispatch.dispatch import requested_backend
 from opsdispatch.ops import arguments
@@ -35,7 +35,7 @@ def segment_matmul(
     inputs, other, bias = _operands("segment_matmul", inputs, other, bias)
     rows = inputs.shape[0]
     offsets = read_ptr("segment_matmul", ptr, inputs, rows)
-    if not torch.jit.is_tracing():
+    if not is_tracing():
         check_plan("segment_matmul", offsets, None, rows, other.shape[0])
     offsets = safe_ptr("segment_matmul:ptr", ptr, offsets, inputs, rows)
     out: Tensor = product(inputs, other, bias, offsets, None, request)
@@ -79,7 +79,7 @@ def _operands(
     if (dtype := arguments.autocast_dtype(inputs)) is not None:
         inputs, other = arguments.autocast(inputs, dtype), arguments.autocast(other, dtype)
         bias = None if bias is None else arguments.autocast(bias, dtype)
-    if not torch.jit.is_tracing():  # there, sizes are tensors and the operator does the checking
+    if not is_tracing():  # there, sizes are tensors and the operator does the checking
         check_operands(function, inputs, other, bias)
     return inputs, other, bias
 
@@ -91,14 +91,14 @@ def _plan_of_types(
     if isinstance(type_vec, Segments):
         ptr, order = type_vec._ptr, type_vec._order
         arguments.require_reachable("typed_matmul", "type_vec", ptr, device)
-        if not torch.jit.is_tracing():
+        if not is_tracing():
             check_plan("typed_matmul", ptr, order, rows, types)
         if order is None:
             return safe_ptr("typed_matmul:ptr", type_vec, ptr, inputs, rows), None
     else:
         keys = arguments.integer_vector("typed_matmul", "type_vec", type_vec)
         arguments.require_reachable("typed_matmul", "type_vec", keys, device)
-        if not torch.jit.is_tracing():
+        if not is_tracing():
             check_plan("typed_matmul", None, keys, rows, types)
         ptr, order = group_by_key(keys, types, "typed_matmul:type_vec")
     return on_device(ptr, device), on_device(order, device)

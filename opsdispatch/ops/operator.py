@@ -73,7 +73,9 @@ def define(
     op: Callable[..., Any] = getattr(torch.ops.opsdispatch, name).default
     library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"opsdispatch::{name}", shapes, lib=library)
-    torch.library.register_vmap(f"opsdispatch::{name}", functools.partial(_map, op), lib=library)
+    torch.library.register_vmap(
+        f"opsdispatch::{name}", functools.partial(_map, op, shapes), lib=library
+    )
     if derivatives is None:
         return op
     library.impl(name, _autograd_kernel(name, op, derivatives), "Autograd")
@@ -129,7 +131,8 @@ def _autograd_kernel(
             ]
             return derivatives.jvp(primals, *tangents)
 
-    methods = {method.__name__: staticmethod(method) for method in (forward, backward, jvp)}
+    rules: list[Callable[..., Any]] = [forward, backward, jvp]
+    methods = {rule.__name__: staticmethod(rule) for rule in rules}
     function: Any = type(name.title().replace("_", ""), (_SingleLevelFunction,), methods)
 
     def kernel(*args: Any) -> Any:
@@ -141,14 +144,21 @@ def _autograd_kernel(
     return kernel
 
 
-def _map(op: Callable[..., Any], info: Any, dims: tuple[Any, ...], *args: Any) -> Any:
+def _map(
+    op: Callable[..., Any], shapes: Callable[..., Any], info: Any, dims: tuple[Any, ...], *args: Any
+) -> Any:
     """The `vmap` rule: one call for each sample."""
 
     def sample(index: int, arg: Any, dim: Any) -> Any:
         if isinstance(dim, list):
             return [sample(index, *pair) for pair in zip(arg, dim, strict=True)]
-        return arg if dim is None else arg.select(dim, index)
+        if dim is None:
+            return arg
+        return arg.select(dim, index) if info.batch_size else arg.sum(dim).to(arg.dtype)
 
-    results = [op(*sample(index, args, list(dims))) for index in range(info.batch_size)]
-    stacked = tree_map(lambda *parts: torch.stack(parts), *results)
+    if info.batch_size:
+        results = [op(*sample(index, args, list(dims))) for index in range(info.batch_size)]
+        stacked = tree_map(lambda *parts: torch.stack(parts), *results)
+    else:
+        stacked = tree_map(lambda out: out[None][:0], shapes(*sample(0, args, list(dims))))
     return stacked, tree_map(lambda _: 0, stacked)

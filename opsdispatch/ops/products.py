@@ -47,6 +47,17 @@ def check_plan(
         )
 
 
+def _require_plan_tensor(vector: Tensor | None, inputs: Tensor) -> None:
+    """A pytree map or a traced program can hand over a plan that no kernel could read."""
+    if vector is None:
+        return
+    if vector.dtype != torch.int64 or vector.device != inputs.device or not vector.is_contiguous():
+        raise TypeError(
+            f"a plan must hold contiguous int64 tensors on {inputs.device}, "
+            f"got {vector.dtype} with strides {list(vector.stride())} on {vector.device}"
+        )
+
+
 def precision_flags(inputs: Tensor) -> tuple[str, ...]:
     # torch's older getters raise once this setting has been used.
     on_gpu = inputs.is_cuda and inputs.dtype == torch.float32
@@ -81,6 +92,8 @@ def _run_product(
     check_operands("segment_matmul", inputs, other, bias)
     rows, (segments, k, n) = inputs.shape[0], other.shape
     check_plan("segment_matmul", ptr, order, rows, segments)
+    _require_plan_tensor(ptr, inputs)
+    _require_plan_tensor(order, inputs)
     flags = precision_flags(inputs)
     if not other.is_contiguous():
         if other.mT.is_contiguous():

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.jit._trace import is_tracing
 from torch.utils import _pytree as pytree
 
 from opsdispatch.ops.arguments import Integers, begin_call, integer_vector, require_reachable
@@ -94,7 +95,7 @@ class Segments:
 
 def _offsets(function: str, ptr: Integers) -> Tensor:
     ptr = integer_vector(function, "ptr", ptr)
-    if not torch.jit.is_tracing() and ptr.shape[0] == 0:
+    if not is_tracing() and ptr.shape[0] == 0:
         raise ValueError(f"{function}: ptr must start at 0, but is empty")
     return ptr
 
