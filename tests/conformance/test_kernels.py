@@ -14,10 +14,6 @@ def is_declared(target):
     return takes_dtype and set(kernel.features) <= set(target.device.features)
 
 
-def is_meant_for_tf32_alone(target, results):
-    return not target.tf32 and all("tf32" in result.detail.lower() for result in results)
-
-
 TARGETS = [target for target in targets() if target.backend in BUILT_IN and is_declared(target)]
 
 
@@ -31,9 +27,6 @@ TARGETS = [target for target in targets() if target.backend in BUILT_IN and is_d
 )
 def test_kernel_passes_every_case(target):
     results = [run_case(target, case) for case in cases(target.op)]
-    if is_meant_for_tf32_alone(target, results):
-        assert {result.status for result in results} == {Status.UNSUPPORTED}
-        return
     wrong = [str(result) for result in results if result.status is not Status.PASSED]
     assert not wrong, "\n".join(wrong)
 

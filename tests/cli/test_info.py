@@ -1,0 +1,22 @@
+import json
+
+from opsdispatch.cli import main
+from opsdispatch.dispatch.registry import registry
+
+
+def test_json_lists_backends_and_kernels(capsys):
+    assert main(["info", "--json"]) == 0
+    backends = {each["name"]: each for each in json.loads(capsys.readouterr().out)["backends"]}
+    assert backends["cpu"]["available"]
+    assert any(kernel["usable"] for kernel in backends["cpu"]["kernels"])
+    assert backends["cuda"]["available"] != bool(backends["cuda"]["reason"])
+
+
+def test_text_shows_what_is_wrong(capsys, monkeypatch):
+    monkeypatch.setenv("OPSDISPATCH_BACKEND", "cdua")
+    monkeypatch.setitem(registry().failures, "broken", "ImportError: gone")
+    assert main(["info"]) == 0
+    text = capsys.readouterr().out
+    assert "reference: available" in text
+    assert "error: OPSDISPATCH_BACKEND: unknown backend 'cdua'" in text
+    assert "plugin broken: not loaded: ImportError: gone" in text

@@ -1,0 +1,147 @@
+"""Derivatives, transforms, compilers and tracers."""
+
+import io
+
+import pytest
+import torch
+from torch import func
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+from opsdispatch import Segments, segment_matmul, typed_matmul
+
+TYPES = [2, 0, 2, 2, 0]
+
+
+def ours(x, w, b):
+    return typed_matmul(x, TYPES, w, b).sin()
+
+
+def plain(x, w, b):
+    return ((x[:, :, None] * w[TYPES]).sum(1) + b[TYPES]).sin()
+
+
+@pytest.fixture
+def operands(device):
+    shapes = [(5, 2), (3, 2, 3), (3, 3)]
+    return tuple(torch.randn(shape, dtype=torch.float64, device=device) for shape in shapes)
+
+
+@pytest.mark.parametrize("wanted", [(0, 1, 2), (0,), (1,), (2,), (0, 2), (1, 2)], ids=str)
+def test_first_and_second_derivatives(operands, wanted):
+    for position in wanted:
+        operands[position].requires_grad_()
+    assert torch.autograd.gradcheck(ours, operands, check_forward_ad=True, fast_mode=True)
+    assert torch.autograd.gradgradcheck(ours, operands, check_fwd_over_rev=True, fast_mode=True)
+
+
+ALL = (0, 1, 2)
+TRANSFORMS = {
+    "grad": lambda f: func.grad(lambda *args: f(*args).sum(), ALL),
+    "jvp": lambda f: lambda *args: func.jvp(f, args, args),
+    "jacrev": lambda f: func.jacrev(f, ALL),
+    "jacfwd": lambda f: func.jacfwd(f, ALL),
+    "hessian": lambda f: func.hessian(lambda *args: f(*args).sum(), ALL),
+    "jacfwd_twice": lambda f: func.jacfwd(func.jacfwd(f, 0), 1),
+    "jacrev_of_jacfwd": lambda f: func.jacrev(func.jacfwd(f, 0), 1),
+    "vmap": lambda f: lambda x, w, b: func.vmap(f, (2, None, None))(x[..., None] * w[0, 0], w, b),
+    "empty_vmap": lambda f: lambda x, w, b: func.vmap(f, (0, None, None))(x[None][:0], w, b),
+    "functionalize": func.functionalize,
+}
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_torch_func(operands, name):
+    assert_close(ours(*operands), plain(*operands))
+    assert_close(TRANSFORMS[name](ours)(*operands), TRANSFORMS[name](plain)(*operands))
+
+
+def test_vmap_over_types(device, example):
+    f = example(device)
+    types = torch.stack([f.types, f.types.flip(0)])
+    out = func.vmap(typed_matmul, (None, 0, None))(f.x, types, f.w)
+    assert out.tolist() == [f.out, [[300], [700], [11]]]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing(device, example, reentrant):
+    f = example(device, requires_grad=True)
+    checkpoint(typed_matmul, f.x, f.types, f.w, use_reentrant=reentrant).sum().backward()
+    assert (f.x.grad.tolist(), f.w.grad.tolist()) == (f.dx, f.dw)
+
+
+def keep(vector):
+    return vector
+
+
+def from_types(types):
+    return Segments.from_types(types, 3)
+
+
+PTRS, TYPE_VECS = ([0, 1, 1, 3], [0, 0, 3, 3]), ([0, 2, 2], [1, 1, 1])
+# The function, what makes its plan outside and inside the program, and two plans.
+PROGRAMS = {
+    "ptr": (segment_matmul, keep, keep, PTRS),
+    "host_ptr": (segment_matmul, torch.Tensor.cpu, keep, PTRS),
+    "types": (typed_matmul, keep, keep, TYPE_VECS),
+    "given_ptr_plan": (segment_matmul, Segments.from_ptr, keep, PTRS),
+    "given_type_plan": (typed_matmul, from_types, keep, TYPE_VECS),
+    "builds_size_plan": (segment_matmul, torch.diff, Segments.from_sizes, PTRS),
+    "builds_type_plan": (typed_matmul, keep, from_types, TYPE_VECS),
+}
+
+
+class Program(torch.nn.Module):
+    def __init__(self, name, device):
+        super().__init__()
+        self.function, outside, self.inside, plans = PROGRAMS[name]
+        self.plans = [outside(torch.tensor(plan, device=device)) for plan in plans]
+
+    def forward(self, x, plan, w):
+        return self.function(x, self.inside(plan), w)
+
+
+def check_both_plans(run, program, f):
+    out = run(f.x, program.plans[0], f.w)
+    dx, dw = torch.autograd.grad(out.sum(), (f.x, f.w))
+    assert (out.tolist(), dx.tolist(), dw.tolist()) == (f.out, f.dx, f.dw)
+    assert run(f.x, program.plans[1], f.w).tolist() == [[30], [70], [110]]
+
+
+@pytest.mark.parametrize(
+    ("name", "compiler"), [*((name, "aot_eager") for name in PROGRAMS), ("types", "inductor")]
+)
+def test_compiles_once_for_all_segment_sizes(device, example, name, compiler):
+    torch.compiler.reset()
+    program, counter = Program(name, device), CompileCounterWithBackend(compiler)
+    compiled = torch.compile(program, fullgraph=True, backend=counter)
+    check_both_plans(compiled, program, example(device, requires_grad=True))
+    assert counter.frame_count == 1
+
+
+def test_compiles_once_for_all_row_counts(device):
+    torch.compiler.reset()
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(segment_matmul, fullgraph=True, dynamic=True, backend=counter)
+    w = torch.randn(2, 4, 5, device=device)
+    for rows in (7, 8, 100):
+        x, ptr = torch.randn(rows, 4, device=device), torch.tensor([0, 3, rows], device=device)
+        assert torch.equal(compiled(x, ptr, w), segment_matmul(x, ptr, w))
+    assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_export(device, example, name, strict):
+    program, f = Program(name, device), example(device, requires_grad=True)
+    exported = torch.export.export(program, (f.x, program.plans[0], f.w), strict=strict)
+    check_both_plans(exported.module(), program, f)
+
+
+@pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
+@pytest.mark.parametrize("name", [name for name in PROGRAMS if not name.startswith("given")])
+def test_trace_survives_saving(device, example, name):
+    program, f, file = Program(name, device), example(device, requires_grad=True), io.BytesIO()
+    torch.jit.save(torch.jit.trace(program, (f.x, program.plans[0], f.w)), file)
+    check_both_plans(torch.jit.load(io.BytesIO(file.getvalue())), program, f)
