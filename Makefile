@@ -18,8 +18,9 @@ endif
 demo: setup
 	$(BIN)/python examples/link_prediction.py $(ARGS)
 
+# The workers share the cores, so torch's idle threads must sleep and not spin.
 test: setup
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 $(ARGS)
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .
