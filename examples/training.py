@@ -11,7 +11,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 LEARNING_RATE = 0.01
-EVALUATION_BATCH = 1024
+EVALUATION_BATCH = 256
 
 
 @dataclass
@@ -75,12 +75,13 @@ def filtered_mrr(
     for batch in triples.split(EVALUATION_BATCH):
         heads, relations, tails = batch.unbind(1)
         scores = model(heads, relations)
-        if scores.isnan().any():  # it compares as false, and so would rank first
+        if not scores.sum().isfinite():  # a model that has diverged has no ranks
             return torch.nan
         target = scores.gather(1, tails[:, None])
         right = [(row, t) for row, (h, r, _) in enumerate(batch.tolist()) for t in known[h, r]]
         scores[torch.tensor(right, device=scores.device).unbind(1)] = -torch.inf
         # A tie counts as half, or a model that scores all alike would look perfect.
-        ranks = 1 + (scores > target).sum(1) + (scores == target).sum(1) / 2
+        above_minus_below = scores.sub_(target).sign_().sum(1)
+        ranks = 1 + (scores.shape[1] + above_minus_below) / 2
         total += float(ranks.reciprocal().sum())
     return total / len(triples)
