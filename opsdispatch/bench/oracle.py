@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 def _rows_by_type(type_vec: Tensor, types: int) -> tuple[Tensor, ...]:
-    return type_vec.argsort(stable=True).split(type_vec.bincount(minlength=types).tolist())
+    return torch.split(type_vec.argsort(stable=True), type_vec.bincount(minlength=types).tolist())
 
 
 def product(inputs: Tensor, type_vec: Tensor, weights: Tensor) -> Tensor:

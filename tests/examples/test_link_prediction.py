@@ -39,7 +39,8 @@ def test_says_how_to_get_the_default_graph(demo, monkeypatch):
 
 
 def test_a_bad_file_ends_in_a_message(demo, tmp_path):
-    (tmp_path / "train.csv").write_text("a,b,c\na,b\n")
+    for split in ("train", "valid", "test"):
+        (tmp_path / f"{split}.csv").write_text("a,b,c\na,b\n")
     with pytest.raises(SystemExit, match=r"train\.csv:2: expected 3 fields"):
         demo(tmp_path)
 
