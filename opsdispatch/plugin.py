@@ -19,11 +19,29 @@ int64 and have been checked. Any size may be 0, but a call with nothing to write
 After bad input `ptr[-1]` is less than the row count. The positions past it are *leftover*: they are
 in no segment, and the core fills their rows of the output (see `Kernel.fills_leftover`).
 
-Two primitives build plans from unchecked input, and describe what is wrong with it in `fault`:
+`grouped_matmul(outs, inputs, others, biases)` and `grouped_outer(outs, sums, inputs, grads)`
+    The same for lists of matrices, with no plan. `Problem.k` and `n` are the largest of any group.
+    A backend that leaves these out has its ragged kernels run once for each group.
+
+`segment_sum(out, inputs, ptr, index, weight, spoiled)`
+    `out[s]` is the sum of `weight[j] * inputs[index[j]]` over the positions `j` of segment `s`; no
+    `index` means `j`, and no `weight` 1. The columns are cut into `Problem.heads` equal parts, and
+    `weight` is `[positions, heads]` in `sum_dtype`. The bits are the same on every run. `spoiled`
+    is None or a bool for each segment, which marks that row of the output as leftover.
+
+`gathered_dot(out, left, left_index, right, right_index)`
+    `out[j, h]`, in `sum_dtype`, is the dot product of part `h` of `left[left_index[j]]` and of
+    `right[right_index[j]]` (`right[j]` if `right_index` is None).
+
+Three primitives build plans from unchecked input, and describe what is wrong with it in `fault`:
 
 `check_ptr(out, ptr, rows, fault, site)`
     Copies `ptr` to `out` if it starts at 0, never falls and ends at `rows` (anywhere if `rows` is
     negative). If not, fills `out` with zeros and reports the first bad entry.
+
+`check_index(out, spoiled, index, ptr, rows, fault, site)`
+    Copies `index` to `out`, with 0 for each entry that is not a row, and reports the first such.
+    `spoiled[s]` is whether segment `s` has one; all are spoiled if `ptr[-1]` is not `len(index)`.
 
 `group_by_key(ptr, order, keys, fault, site)`
     A stable sort of the positions of `keys` into `len(ptr) - 1` segments. Those whose key is out of
@@ -31,6 +49,7 @@ Two primitives build plans from unchecked input, and describe what is wrong with
 """
 
 import enum
+import math
 import os
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -52,10 +71,21 @@ __all__ = [
     "Unavailable",
     "cache_dir",
     "hookimpl",
+    "sum_dtype",
 ]
 
 API_VERSION = 1
-PRIMITIVES = ("segment_matmul", "segment_outer", "check_ptr", "group_by_key")
+PRIMITIVES = (
+    "segment_matmul",
+    "segment_outer",
+    "grouped_matmul",
+    "grouped_outer",
+    "segment_sum",
+    "gathered_dot",
+    "check_ptr",
+    "check_index",
+    "group_by_key",
+)
 FLOAT_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
 hookimpl = pluggy.HookimplMarker("opsdispatch")
@@ -83,7 +113,7 @@ class Fault(enum.IntEnum):
     START = 1  # the bound is 0
     FALL = 2  # the bound is the entry before
     END = 3  # the bound is the row count
-    RANGE = 4  # the bound is the number of keys
+    RANGE = 4  # the bound is the number of keys or rows
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,12 +139,19 @@ class Problem:
     """The width of an input row."""
     n: int = 0
     """The width of an output row."""
+    heads: int = 1
     rows: int = 0
-    """A power of two: more than the row count, and at most twice it."""
+    """A power of two: more than the number of rows (or positions), and at most twice it."""
     segments: int = 0
     """Likewise for the number of segments."""
     flags: frozenset[str] = frozenset()
-    """`order`, `bias`, `transposed`, `tf32` (allowed, not demanded) and `zero_leftover`."""
+    """The optional tensors that are given (`order`, `bias`, `index`, `weight`), and `transposed`,
+    `tf32` (allowed, not demanded) and `zero_leftover`."""
+
+    @property
+    def leftover(self) -> float:
+        """The value of leftover rows."""
+        return 0.0 if "zero_leftover" in self.flags else math.nan
 
     def __str__(self) -> str:
         dtype = str(self.dtype).removeprefix("torch.")
@@ -144,7 +181,7 @@ class Kernel:
     rank: int = 10
     """The highest wins. The reference has 0, and the built-in kernels have 50 to 100."""
     fills_leftover: bool = False
-    """It writes NaN to leftover rows (0 with `zero_leftover`), which saves a pass on a GPU."""
+    """It writes `Problem.leftover` to leftover rows, which saves a pass on a GPU."""
 
     def __post_init__(self) -> None:
         if (self.run is None) == (self.build is None):
@@ -162,6 +199,11 @@ class Backend:
     kernels: Sequence[Kernel]
     device_types: Collection[str] | None = None
     """The types of torch device whose tensors it takes; None for all. Others do not probe it."""
+
+
+def sum_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The least that values of `dtype` are summed in."""
+    return torch.float32 if dtype.itemsize < 4 else dtype
 
 
 def cache_dir() -> Path:

@@ -8,16 +8,18 @@ import re
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from importlib.metadata import entry_points
 
 import pluggy
 
 from opsdispatch import backends as built_in
-from opsdispatch.plugin import API_VERSION, PRIMITIVES, Backend, Device, Unavailable
+from opsdispatch.plugin import API_VERSION, PRIMITIVES, Backend, Device, Kernel, Unavailable
 
 Source = tuple[str, Callable[[], object]]
 
 _NAME = re.compile(r"[a-z0-9][a-z0-9_.-]*")
+_STAND_INS = {"grouped_matmul": "segment_matmul", "grouped_outer": "segment_outer"}
 _lock = threading.RLock()
 
 
@@ -68,6 +70,29 @@ class Registry:
             if backend.name not in self._probed:
                 self._probed[backend.name] = _probe(backend)
             return self._probed[backend.name]
+
+
+def once_for_each_group(*args: object) -> None:
+    """Marks a ragged kernel that stands in for a grouped one; the operator does the looping."""
+    raise TypeError("a stand-in kernel is not to be called")
+
+
+def kernels_for(backend: Backend, op: str) -> list[Kernel]:
+    own = [kernel for kernel in backend.kernels if kernel.op == op]
+    return own or [_stand_in(each, op) for each in backend.kernels if each.op == _STAND_INS.get(op)]
+
+
+def _stand_in(kernel: Kernel, op: str) -> Kernel:
+    """What the kernel cannot do is left to the selection for each group, which knows its sizes."""
+    return Kernel(
+        op=op,
+        name=kernel.name,
+        run=once_for_each_group,
+        dtypes=kernel.dtypes,
+        features=kernel.features,
+        should_not=lambda problem, on: kernel.should_not(replace(problem, op=kernel.op), on),
+        rank=kernel.rank,
+    )
 
 
 def _validate(backend: Backend) -> None:

@@ -10,7 +10,7 @@ from types import MappingProxyType
 
 import torch
 
-from opsdispatch.dispatch.registry import describe, registry
+from opsdispatch.dispatch.registry import describe, kernels_for, registry
 from opsdispatch.dispatch.request import AUTO, BackendError, Entry, parse
 from opsdispatch.plugin import Backend, Device, Kernel, Problem, Run, Unavailable
 
@@ -48,12 +48,12 @@ def select(
     rows: int,
     segments: int,
     flags: tuple[str, ...] = (),
+    heads: int = 1,
 ) -> Choice:
     """The kernel for a call with the device and dtype of `like`."""
     request = request or os.environ.get("OPSDISPATCH_BACKEND", AUTO)
-    return _select(
-        request, op, like.device, like.dtype, k, n, rows.bit_length(), segments.bit_length(), flags
-    )
+    sizes = k, n, heads, rows.bit_length(), segments.bit_length()
+    return _select(request, op, like.device, like.dtype, *sizes, flags)
 
 
 @functools.lru_cache(maxsize=_CACHED_CHOICES)
@@ -64,6 +64,7 @@ def _select(
     dtype: torch.dtype,
     k: int,
     n: int,
+    heads: int,
     row_bits: int,
     segment_bits: int,
     flags: tuple[str, ...],
@@ -74,6 +75,7 @@ def _select(
         dtype=dtype,
         k=k,
         n=n,
+        heads=heads,
         rows=1 << row_bits,
         segments=1 << segment_bits,
         flags=frozenset(flags),
@@ -141,7 +143,7 @@ class _Search:
         )
 
     def _kernels(self, backend: Backend) -> list[Kernel]:
-        return [kernel for kernel in backend.kernels if kernel.op == self.problem.op]
+        return kernels_for(backend, self.problem.op)
 
     def _reject(self, backend: Backend, kernel: Kernel, *reasons: str) -> None:
         label = f"{backend.name}/{kernel.name}"

@@ -1,6 +1,8 @@
 """The public functions: argument checks, autograd and registration with torch."""
 
+from opsdispatch.ops.grouped import grouped_matmul
 from opsdispatch.ops.matmul import segment_matmul, typed_matmul
+from opsdispatch.ops.segment_sum import segment_sum
 from opsdispatch.ops.segments import Segments
 
-__all__ = ["Segments", "segment_matmul", "typed_matmul"]
+__all__ = ["Segments", "grouped_matmul", "segment_matmul", "segment_sum", "typed_matmul"]

@@ -41,6 +41,10 @@ def require_like(function: str, name: str, tensor: Tensor, inputs: Tensor) -> No
         raise TypeError(
             f"{function}: {name} must have the dtype of inputs, {inputs.dtype}, got {tensor.dtype}"
         )
+    require_beside(function, name, tensor, inputs)
+
+
+def require_beside(function: str, name: str, tensor: Tensor, inputs: Tensor) -> None:
     if tensor.device != inputs.device:
         raise ValueError(
             f"{function}: {name} must be on the device of inputs, {inputs.device}, "

@@ -33,9 +33,15 @@ def mode() -> str:
     return chosen
 
 
-def run_checked(run: Callable[..., None], label: str, *args: Tensor | int) -> None:
-    """Calls `run(*args, fault, site)`. `label` is `function:argument`; `args[0]` is a tensor."""
-    report_pending()
+def run_checked(
+    run: Callable[..., None], label: str, *args: Tensor | int, follows_check: bool = False
+) -> None:
+    """Calls `run(*args, fault, site)`. `label` is `function:argument`; `args[0]` is a tensor.
+
+    A check that follows another of the same call leaves that one's fault for the next call.
+    """
+    if not follows_check:
+        report_pending()
     chosen, first = mode(), args[0]
     assert isinstance(first, Tensor)
     if first.is_cuda and chosen != "strict":
@@ -55,6 +61,12 @@ def report_pending() -> None:
         _complain(*found)
 
 
+def report_range(label: str, position: int, value: int, bound: int, outcome: str) -> None:
+    """Raises or warns of an entry that the host has found to be out of range."""
+    message = _describe(label, [0, Fault.RANGE, position, value, bound])
+    _complain(message, mode() == "warn", outcome)
+
+
 def _describe(label: str, record: Sequence[int]) -> str:
     function, argument = label.split(":")
     _, kind, position, value, bound = record
@@ -70,11 +82,11 @@ def _describe(label: str, record: Sequence[int]) -> str:
     return f"{function}: {argument} must never fall, but {entry} after {bound}"
 
 
-def _complain(message: str, warn: bool) -> None:
+def _complain(message: str, warn: bool, outcome: str = "the affected rows are zero") -> None:
     if not warn:
         raise ValueError(message)
     _, depth = _user_frame()
-    warnings.warn(f"{message}; the affected rows are zero", RuntimeWarning, stacklevel=depth)
+    warnings.warn(f"{message}; {outcome}", RuntimeWarning, stacklevel=depth)
 
 
 def _user_frame() -> tuple[FrameType, int]:

@@ -23,6 +23,9 @@ Needs = tuple[bool, ...]
 
 _below_autograd = torch._C._AutoDispatchBelowAutograd
 _transforming = torch._C._are_functorch_transforms_active
+_requires_grad = torch._C._any_requires_grad  # type: ignore[attr-defined]
+_is_included = torch._C._dispatch_tls_is_dispatch_key_included
+_OLD_VMAP = torch._C._parse_dispatch_key("VmapMode")  # as `is_grads_batched` uses
 
 
 class Derivatives(Protocol):
@@ -67,7 +70,8 @@ def define(
 ) -> Callable[..., Any]:
     """Registers `opsdispatch::<schema>` and returns the function that calls it.
 
-    `run` takes real tensors; `shapes` takes the same arguments and makes empty outputs.
+    `run` takes real tensors; `shapes` takes the same arguments and makes empty outputs. If the
+    first argument is a list of tensors, `derivatives` gets them as so many arguments.
     """
     name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
     op: Callable[..., Any] = getattr(torch.ops.opsdispatch, name).default
@@ -78,20 +82,39 @@ def define(
     )
     if derivatives is None:
         return op
-    library.impl(name, _autograd_kernel(name, op, derivatives), "Autograd")
+    apply = _differentiable(name, op, derivatives, takes_list="(Tensor[] " in schema)
+
+    def autograd_kernel(*args: Any) -> Any:
+        if not _transforming():
+            return apply(None, *args)
+        with enable_single_level_autograd_function():
+            return apply((torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()), *args)
+
+    library.impl(name, autograd_kernel, "Autograd")
 
     def call(*args: Any) -> Any:
-        if is_recording() or torch.is_grad_enabled() or forward_ad._current_level >= 0:
+        if is_recording() or _is_included(_OLD_VMAP) or torch.is_inference_mode_enabled():
             return op(*args)
-        with _below_autograd():  # saves a round trip through Python
+        # Plain eager code: nothing stands before the autograd kernel, so spare the trip to it.
+        if forward_ad._current_level >= 0 or (torch.is_grad_enabled() and _requires_grad(*args)):
+            return apply(None, *args)
+        with _below_autograd():
             return op(*args)
 
     return call
 
 
-def _autograd_kernel(
-    name: str, op: Callable[..., Any], derivatives: Derivatives
+def _differentiable(
+    name: str, listed_op: Callable[..., Any], derivatives: Derivatives, takes_list: bool
 ) -> Callable[..., Any]:
+    """The operator as an autograd function, which first takes the modes of any transforms."""
+
+    def op(*args: Any) -> Any:
+        if not takes_list:
+            return listed_op(*args)
+        tensors = [arg for arg in args if isinstance(arg, Tensor)]
+        return tuple(listed_op(tensors, *args[len(tensors) :]))
+
     def forward(ctx: Any, modes: tuple[bool, bool] | None, *args: Any) -> Any:
         ctx.set_materialize_grads(False)
         tensors = [arg if isinstance(arg, Tensor) else None for arg in args]
@@ -135,13 +158,10 @@ def _autograd_kernel(
     methods = {rule.__name__: staticmethod(rule) for rule in rules}
     function: Any = type(name.title().replace("_", ""), (_SingleLevelFunction,), methods)
 
-    def kernel(*args: Any) -> Any:
-        if not _transforming():
-            return function.apply(None, *args)
-        with enable_single_level_autograd_function():
-            return function.apply((torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()), *args)
-
-    return kernel
+    if takes_list:
+        return lambda modes, tensors, *rest: list(function.apply(modes, *tensors, *rest))
+    apply: Callable[..., Any] = function.apply
+    return apply
 
 
 def _map(

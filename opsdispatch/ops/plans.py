@@ -18,6 +18,19 @@ def as_int64(vector: Tensor) -> Tensor:
     return (vector if vector.dtype == torch.int64 else vector.long()).contiguous()
 
 
+def require_plan_tensors(inputs: Tensor, *vectors: Tensor | None) -> None:
+    """A pytree map or a traced program can hand over a plan that no kernel could read."""
+    device = inputs.device
+    for vector in vectors:
+        if vector is None:
+            continue
+        if vector.dtype != torch.int64 or vector.device != device or not vector.is_contiguous():
+            raise TypeError(
+                f"a plan must hold contiguous int64 tensors on {device}, "
+                f"got {vector.dtype} with strides {list(vector.stride())} on {vector.device}"
+            )
+
+
 def _checked_ptr_shape(ptr: Tensor, rows: int, label: str) -> Tensor:
     return ptr.new_empty(ptr.shape[0], dtype=torch.int64)
 
@@ -28,6 +41,19 @@ def _check_ptr(ptr: Tensor, rows: int, label: str) -> Tensor:
     choice = select(AUTO, "check_ptr", ptr, 0, 0, 0, ptr.shape[0] - 1)
     bounds.run_checked(choice.run, label, out, ptr, rows)
     return out
+
+
+def _checked_index_shapes(index: Tensor, ptr: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    return ptr.new_empty(index.shape[0]), ptr.new_empty(ptr.shape[0] - 1, dtype=torch.bool)
+
+
+def _check_index(index: Tensor, ptr: Tensor, rows: int, label: str) -> tuple[Tensor, Tensor]:
+    index = as_int64(index)
+    require_plan_tensors(index, ptr)
+    out, spoiled = _checked_index_shapes(index, ptr)
+    choice = select(AUTO, "check_index", index, 0, 0, index.shape[0], spoiled.shape[0])
+    bounds.run_checked(choice.run, label, out, spoiled, index, ptr, rows, follows_check=True)
+    return out, spoiled
 
 
 def _groups_shape(keys: Tensor, count: int, label: str) -> tuple[Tensor, Tensor]:
@@ -56,6 +82,11 @@ def _upload(vector: Tensor, device: torch.device) -> Tensor:
 check_ptr = define(
     "check_ptr(Tensor ptr, SymInt rows, str label) -> Tensor", _check_ptr, _checked_ptr_shape
 )
+check_index = define(
+    "check_index(Tensor index, Tensor ptr, SymInt rows, str label) -> (Tensor, Tensor)",
+    _check_index,
+    _checked_index_shapes,
+)
 group_by_key = define(
     "group_by_key(Tensor keys, SymInt count, str label) -> (Tensor, Tensor)",
     _group_by_key,
@@ -69,6 +100,6 @@ upload = define(
 
 
 def on_device(vector: Tensor, device: torch.device) -> Tensor:
-    """Moves a host vector of integers to `device`, without waiting for it."""
+    """Moves a host tensor of a plan to `device`, without waiting for it."""
     moved: Tensor = vector if vector.device == device else upload(vector, device)
     return moved

@@ -1,6 +1,5 @@
 """The ragged product and the ragged outer product, each the other's derivative."""
 
-import math
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from opsdispatch.dispatch import record, select
 from opsdispatch.ops import bounds
 from opsdispatch.ops.arguments import require_like, require_values
 from opsdispatch.ops.operator import Args, Needs, add_terms, define
+from opsdispatch.ops.plans import require_plan_tensors
 
 
 def check_operands(function: str, inputs: Tensor, other: Tensor, bias: Tensor | None) -> None:
@@ -47,17 +47,6 @@ def check_plan(
         )
 
 
-def _require_plan_tensor(vector: Tensor | None, inputs: Tensor) -> None:
-    """A pytree map or a traced program can hand over a plan that no kernel could read."""
-    if vector is None:
-        return
-    if vector.dtype != torch.int64 or vector.device != inputs.device or not vector.is_contiguous():
-        raise TypeError(
-            f"a plan must hold contiguous int64 tensors on {inputs.device}, "
-            f"got {vector.dtype} with strides {list(vector.stride())} on {vector.device}"
-        )
-
-
 def precision_flags(inputs: Tensor) -> tuple[str, ...]:
     # torch's older getters raise once this setting has been used.
     on_gpu = inputs.is_cuda and inputs.dtype == torch.float32
@@ -80,7 +69,7 @@ def _product_shape(inputs: Tensor, other: Tensor, *_: Any) -> Tensor:
     return inputs.new_empty((inputs.shape[0], other.shape[2]))
 
 
-def _run_product(
+def run_product(
     inputs: Tensor,
     other: Tensor,
     bias: Tensor | None,
@@ -92,8 +81,7 @@ def _run_product(
     check_operands("segment_matmul", inputs, other, bias)
     rows, (segments, k, n) = inputs.shape[0], other.shape
     check_plan("segment_matmul", ptr, order, rows, segments)
-    _require_plan_tensor(ptr, inputs)
-    _require_plan_tensor(order, inputs)
+    require_plan_tensors(inputs, ptr, order)
     flags = precision_flags(inputs)
     if not other.is_contiguous():
         if other.mT.is_contiguous():
@@ -105,14 +93,14 @@ def _run_product(
     if bias is not None:
         flags += ("bias",)
         bias = bias.contiguous()
-    if lenient := bounds.mode() == "warn":
+    if bounds.mode() == "warn":
         flags += ("zero_leftover",)
     choice = record(select(backend, "segment_matmul", inputs, k, n, rows, segments, flags))
     out = inputs.new_empty((rows, n))
     if rows and n:
         choice.run(out, inputs.contiguous(), ptr, order, other, bias)
         if not choice.fills_leftover:
-            _fill_leftover(out, ptr, order, 0.0 if lenient else math.nan)
+            _fill_leftover(out, ptr, order, choice.problem.leftover)
     return out
 
 
@@ -123,7 +111,7 @@ def _outer_shapes(
     return inputs.new_empty((segments, k, n)), inputs.new_empty((segments, n if with_sums else 0))
 
 
-def _run_outer(
+def run_outer(
     inputs: Tensor, grads: Tensor, ptr: Tensor, order: Tensor | None, with_sums: bool, backend: str
 ) -> tuple[Tensor, Tensor]:
     out, sums = _outer_shapes(inputs, grads, ptr, order, with_sums, backend)
@@ -196,14 +184,14 @@ class _OuterDerivatives:
 product = define(
     "product(Tensor inputs, Tensor other, Tensor? bias, Tensor ptr, Tensor? order, str backend)"
     " -> Tensor",
-    _run_product,
+    run_product,
     _product_shape,
     _ProductDerivatives(),
 )
 outer = define(
     "outer(Tensor inputs, Tensor grads, Tensor ptr, Tensor? order, bool with_sums, str backend)"
     " -> (Tensor, Tensor)",
-    _run_outer,
+    run_outer,
     _outer_shapes,
     _OuterDerivatives(),
 )

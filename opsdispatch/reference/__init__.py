@@ -1,12 +1,17 @@
 """Every primitive in plain torch: it runs anywhere, and in float64 it is the oracle."""
 
 from opsdispatch.plugin import API_VERSION, Backend, Device, Kernel, Run, hookimpl
-from opsdispatch.reference import plans, products
+from opsdispatch.reference import gather, plans, products
 
 _RUNS: list[Run] = [
     products.segment_matmul,
     products.segment_outer,
+    products.grouped_matmul,
+    products.grouped_outer,
+    gather.segment_sum,
+    gather.gathered_dot,
     plans.check_ptr,
+    plans.check_index,
     plans.group_by_key,
 ]
 

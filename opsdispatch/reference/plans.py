@@ -1,4 +1,4 @@
-"""Checking offsets and grouping by key."""
+"""Checking offsets and indices, and grouping by key."""
 
 import torch
 from torch import Tensor
@@ -24,6 +24,19 @@ def check_ptr(out: Tensor, ptr: Tensor, rows: int, fault: Tensor, site: int) -> 
         return
     out.zero_()
     _report(fault, site, kind, position, int(ptr[position]), bound)
+
+
+def check_index(
+    out: Tensor, spoiled: Tensor, index: Tensor, ptr: Tensor, rows: int, fault: Tensor, site: int
+) -> None:
+    bad = ((index < 0) | (index >= rows)).nonzero()[:, 0]
+    out.copy_(index).index_fill_(0, bad, 0)
+    if ptr[-1] == len(index):
+        spoiled.zero_().index_fill_(0, torch.searchsorted(ptr, bad, right=True) - 1, True)
+    else:
+        spoiled.fill_(True)
+    if len(bad):
+        _report(fault, site, Fault.RANGE, int(bad[0]), int(index[bad[0]]), rows)
 
 
 def group_by_key(ptr: Tensor, order: Tensor, keys: Tensor, fault: Tensor, site: int) -> None:

@@ -1,15 +1,17 @@
 """The ragged products, one `torch.mm` for each segment."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
+from opsdispatch.plugin import sum_dtype
+
 
 def widened(tensor: Tensor) -> Tensor:
     """In at least float32, so that no setting of torch's lets it be summed in less."""
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    return tensor.to(sum_dtype(tensor.dtype))
 
 
 def _mm(left: Tensor, right: Tensor) -> Tensor:
@@ -55,3 +57,19 @@ def segment_outer(
         out[segment] = _mm(inputs[rows].T, segment_grads)
         if sums is not None:
             sums[segment] = segment_grads.sum(0)
+
+
+Tensors = Sequence[Tensor]
+
+
+def grouped_matmul(outs: Tensors, inputs: Tensors, others: Tensors, biases: Tensors | None) -> None:
+    for group, out in enumerate(outs):
+        product = _mm(inputs[group], others[group])
+        out.copy_(product if biases is None else product + biases[group])
+
+
+def grouped_outer(outs: Tensors, sums: Tensors | None, inputs: Tensors, grads: Tensors) -> None:
+    for group, out in enumerate(outs):
+        out.copy_(_mm(inputs[group].T, grads[group]))
+        if sums is not None:
+            sums[group].copy_(widened(grads[group]).sum(0))

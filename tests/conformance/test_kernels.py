@@ -27,6 +27,9 @@ TARGETS = [target for target in targets() if target.backend in BUILT_IN and is_d
 )
 def test_kernel_passes_every_case(target):
     results = [run_case(target, case) for case in cases(target.op)]
+    if target.kernel.name == "counting":  # it declines many segments, which `radix` takes
+        results = [result for result in results if result.case.problem(target).segments <= 2048]
+        assert results
     wrong = [str(result) for result in results if result.status is not Status.PASSED]
     assert not wrong, "\n".join(wrong)
 

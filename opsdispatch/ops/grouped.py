@@ -1,0 +1,271 @@
+"""`grouped_matmul`, and the grouped outer product that is its derivative.
+
+Both operators take their operands as one list: all of the first kind, then all of the next.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opsdispatch.dispatch import Choice, record, requested_backend, select
+from opsdispatch.dispatch.registry import once_for_each_group
+from opsdispatch.ops import arguments, products
+from opsdispatch.ops.operator import Args, Needs, add_terms, define
+from opsdispatch.ops.plans import on_device
+
+Tensors = Sequence[Tensor]
+
+_is_batched_the_old_way = torch._C._functorch.is_legacy_batchedtensor
+
+
+def grouped_matmul(
+    inputs: Tensors,
+    others: Tensors,
+    biases: Sequence[Tensor | None] | None = None,
+    *,
+    backend: str | None = None,
+) -> list[Tensor]:
+    """Multiplies pairs of matrices of any shapes, all at once.
+
+    `out[g] = inputs[g] @ others[g] + biases[g]`
+
+    Args:
+        inputs: matrices `[M_g, K_g]`.
+        others: matrices `[K_g, N_g]`. A transposed one, such as `linear.weight.T`, is not copied.
+        biases: vectors `[N_g]`, or None for a group that has none.
+        backend: as OPSDISPATCH_BACKEND, which it overrides.
+    """
+    request = requested_backend(backend)
+    arguments.begin_call()
+    inputs = _tensors("inputs", inputs, None)
+    others = _tensors("others", others, len(inputs))
+    if biases is not None:
+        biases = _tensors("biases", biases, len(inputs))
+        if all(bias is None for bias in biases):
+            biases = None
+    if not inputs:
+        return []
+    operands = [*inputs, *others]
+    if biases is not None:
+        pairs = zip(biases, others, strict=True)
+        operands += [other.new_zeros(other.shape[-1:]) if b is None else b for b, other in pairs]
+    if (dtype := arguments.autocast_dtype(inputs[0])) is not None:
+        operands = [arguments.autocast(operand, dtype) for operand in operands]
+    return list(_product(operands, len(inputs), request))
+
+
+def _tensors(name: str, given: Any, count: int | None) -> list[Tensor]:
+    if isinstance(given, (Tensor, str, dict)) or not hasattr(given, "__len__"):
+        raise TypeError(f"grouped_matmul: {name} must be a list, got {type(given).__name__}")
+    tensors = list(given)
+    if count is not None and len(tensors) != count:
+        raise ValueError(
+            f"grouped_matmul: inputs has {count} matrices, so {name} must have {count} entries, "
+            f"got {len(tensors)}"
+        )
+    for group, tensor in enumerate(tensors):
+        if tensor is not None or name != "biases":
+            arguments.require_tensor("grouped_matmul", f"{name}[{group}]", tensor)
+    return tensors
+
+
+def _split(operands: Args, groups: int) -> tuple[Any, Any, Any]:
+    return operands[:groups], operands[groups : 2 * groups], operands[2 * groups :]
+
+
+def _product_shapes(operands: Tensors, groups: int, backend: str) -> list[Tensor]:
+    inputs, others, biases = _split(operands, groups)
+    first, outs = inputs[0], []
+    arguments.require_values("grouped_matmul", "inputs", first)
+    kind = first.dtype, first.device
+    for place, operand in enumerate(operands):
+        if (operand.dtype, operand.device) != kind:
+            name = f"{('inputs', 'others', 'biases')[place // groups]}[{place % groups}]"
+            arguments.require_like("grouped_matmul", name, operand, first)
+    for group in range(groups):
+        left, right = inputs[group].shape, others[group].shape
+        if len(left) != 2:
+            raise ValueError(f"grouped_matmul: inputs[{group}] must be [rows, K], got {list(left)}")
+        if len(right) != 2 or right[0] != left[1]:
+            raise ValueError(
+                f"grouped_matmul: others[{group}] must be [{left[1]}, N] to match inputs[{group}] "
+                f"{list(left)}, got {list(right)}"
+            )
+        if biases and biases[group].shape != right[1:]:
+            raise ValueError(
+                f"grouped_matmul: biases[{group}] must be [{right[1]}] to match others[{group}] "
+                f"{list(right)}, got {list(biases[group].shape)}"
+            )
+        outs.append(first.new_empty((left[0], right[1])))
+    return outs
+
+
+def _choose(backend: str, op: str, inputs: Tensors, matrices: Tensors, *flags: str) -> Choice:
+    k, n = map(max, zip(*(matrix.shape for matrix in matrices), strict=True))
+    rows, flags = sum(each.shape[0] for each in inputs), products.precision_flags(inputs[0]) + flags
+    return select(backend, op, inputs[0], k, n, rows, len(inputs), flags)
+
+
+def _one_segment(rows: Tensor) -> Tensor:
+    return on_device(torch.tensor([0, rows.shape[0]], device="cpu"), rows.device)
+
+
+def _run_product(operands: Tensors, groups: int, backend: str) -> list[Tensor]:
+    outs = _product_shapes(operands, groups, backend)
+    inputs, others, biases = _split(operands, groups)
+    upright = [group for group in range(groups) if not others[group].mT.is_contiguous()]
+    if all(other.is_contiguous() for other in others):
+        upright = list(range(groups))
+    transposed = sorted(set(range(groups)).difference(upright))
+    for members, flags in (upright, ()), (transposed, ("transposed",)):
+        if not members:
+            continue
+        lefts = [inputs[group].contiguous() for group in members]
+        rights = [others[group] if flags else others[group].contiguous() for group in members]
+        addends = [biases[group].contiguous() for group in members] if biases else None
+        choice = _choose(backend, "grouped_matmul", lefts, rights, *flags, *["bias"] * bool(biases))
+        if choice.run is not once_for_each_group:
+            record(choice).run([outs[group] for group in members], lefts, rights, addends)
+            continue
+        for group in members:
+            bias, plan = biases[group][None] if biases else None, _one_segment(inputs[group])
+            outs[group] = products.run_product(
+                inputs[group], others[group][None], bias, plan, None, backend
+            )
+    return outs
+
+
+def _outer_shapes(operands: Tensors, groups: int, with_sums: bool, backend: str) -> list[Tensor]:
+    inputs, grads, _ = _split(operands, groups)
+    outs = [x.new_empty((x.shape[1], g.shape[1])) for x, g in zip(inputs, grads, strict=True)]
+    return outs + [grad.new_empty(grad.shape[1]) for grad in grads if with_sums]
+
+
+def _run_outer(operands: Tensors, groups: int, with_sums: bool, backend: str) -> list[Tensor]:
+    results = _outer_shapes(operands, groups, with_sums, backend)
+    inputs, grads, _ = _split([operand.contiguous() for operand in operands], groups)
+    outs, sums = results[:groups], results[groups:]
+    choice = _choose(backend, "grouped_outer", inputs, outs, *["bias"] * with_sums)
+    if choice.run is not once_for_each_group:
+        record(choice).run(outs, sums or None, inputs, grads)
+        return results
+    for group, (left, right) in enumerate(zip(inputs, grads, strict=True)):
+        out, total = products.run_outer(left, right, _one_segment(left), None, with_sums, backend)
+        outs[group].copy_(out[0])
+        if with_sums:
+            sums[group].copy_(total[0])
+    return results
+
+
+def _products(terms: Sequence[Args | None], backend: str) -> list[Tensor | None]:
+    """`left @ right + bias` for each term, where None stands for zero, even as a whole term."""
+    results: list[Tensor | None] = [None] * len(terms)
+    given = [[each for each in term or () if each is not None] for term in terms]
+    for length in 2, 3:
+        present = {place: term for place, term in enumerate(given) if len(term) == length}
+        if present:
+            flat = [each[kind] for kind in range(length) for each in present.values()]
+            for place, out in zip(present, _product(flat, len(present), backend), strict=True):
+                results[place] = out
+    return results
+
+
+def _outers(terms: Sequence[Args | None], with_sums: bool, backend: str) -> list[Tensor | None]:
+    """`left.T @ right` for each term that is not None, then the column sums of each `right`."""
+    present = {place: term for place, term in enumerate(terms) if term}
+    results: list[Tensor | None] = [None] * (2 * len(terms))
+    if present:
+        flat = [term[kind] for kind in (0, 1) for term in present.values()]
+        places = [*present, *(len(terms) + place for place in present if with_sums)]
+        for place, out in zip(places, _outer(flat, len(present), with_sums, backend), strict=True):
+            results[place] = out
+    return results
+
+
+def _affine(left: Tensor, right: Tensor | None, bias: Tensor | None) -> Args | None:
+    """A term for `_products` whose matrix may be zero."""
+    if right is not None:
+        return left, right, bias
+    return None if bias is None else (left[:, :0], bias.new_empty((0, bias.shape[0])), bias)
+
+
+def _backward_by_group(inputs: Tensors, others: Tensors, grads: Sequence[Any]) -> Args:
+    """For `is_grads_batched`, whose kind of `vmap` cannot pass lists to an operator."""
+    gradients = [
+        (None,) * 3 if grad is None else (grad @ right.mH, left.mH @ grad, grad.sum(0))
+        for left, right, grad in zip(inputs, others, grads, strict=True)
+    ]
+    return [each[kind] for kind in range(3) for each in gradients]
+
+
+class _ProductDerivatives:
+    def unused(self, needs_grad: Needs) -> list[int]:
+        return []
+
+    def backward(self, args: Args, needs_grad: Needs, *grads: Tensor | None) -> Args:
+        *operands, groups, backend = args
+        inputs, others, biases = _split(operands, groups)
+        for_inputs, for_others, for_biases = _split(needs_grad[:-2], groups)
+        if any(grad is not None and _is_batched_the_old_way(grad) for grad in grads):
+            return _backward_by_group(inputs, others, grads)[: len(operands)]
+        by_others: list[Args | None] = [None] * groups
+        by_inputs: list[Args | None] = [None] * groups
+        for group, grad in enumerate(grads):
+            if grad is None:  # an output that went unused leaves its weight without a gradient
+                continue
+            grad = grad.contiguous()
+            if for_inputs[group]:
+                by_others[group] = grad, others[group].mH
+            if for_others[group] or (biases and for_biases[group]):
+                by_inputs[group] = inputs[group].conj(), grad
+        d_weights = _outers(by_inputs, any(for_biases), backend)
+        return [*_products(by_others, backend), *d_weights][: len(operands)]
+
+    def jvp(self, args: Args, *tangents: Tensor | None) -> Any:
+        *operands, groups, backend = args
+        inputs, others, _ = _split(operands, groups)
+        d_inputs, d_others, d_biases = _split(tangents[:-2], groups)
+        firsts = _products(list(zip(d_inputs, others, strict=True)), backend)
+        terms = map(_affine, inputs, d_others, d_biases or [None] * groups)
+        sums = map(add_terms, firsts, _products(list(terms), backend))
+        return tuple(
+            left.new_zeros((left.shape[0], right.shape[1])) if total is None else total
+            for total, left, right in zip(sums, inputs, others, strict=True)
+        )
+
+
+class _OuterDerivatives:
+    def unused(self, needs_grad: Needs) -> list[int]:
+        return []
+
+    def backward(self, args: Args, needs_grad: Needs, *grads: Tensor | None) -> Args:
+        *operands, groups, _, backend = args
+        lefts, rights, _ = _split([operand.conj() for operand in operands], groups)
+        d_outs, d_sums, _ = _split(grads, groups)
+        for_lefts = [None if d is None else (r, d.mT) for r, d in zip(rights, d_outs, strict=True)]
+        for_rights = map(_affine, lefts, d_outs, d_sums or [None] * groups)
+        return _products([*for_lefts, *for_rights], backend)
+
+    def jvp(self, args: Args, *tangents: Tensor | None) -> Any:
+        *operands, groups, with_sums, backend = args
+        pairs = zip(operands, tangents, strict=False)
+        filled = [torch.zeros_like(each) if d is None else d for each, d in pairs]
+        firsts = _outer([*filled[:groups], *operands[groups:]], groups, False, backend)
+        seconds = _outer([*operands[:groups], *filled[groups:]], groups, with_sums, backend)
+        return (*map(torch.add, firsts, seconds), *seconds[groups:])
+
+
+_product = define(
+    "grouped_product(Tensor[] operands, int groups, str backend) -> Tensor[]",
+    _run_product,
+    _product_shapes,
+    _ProductDerivatives(),
+)
+_outer = define(
+    "grouped_outer(Tensor[] operands, int groups, bool with_sums, str backend) -> Tensor[]",
+    _run_outer,
+    _outer_shapes,
+    _OuterDerivatives(),
+)
