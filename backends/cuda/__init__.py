@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from opsdispatch.backends.cuda import plans, segment_matmul, segment_outer, tiling
+from opsdispatch.backends.cuda import gather, grouped, plans, segment_matmul, segment_outer, tiling
 from opsdispatch.backends.cuda.probe import probe
 from opsdispatch.plugin import API_VERSION, FLOAT_DTYPES, Backend, Kernel, hookimpl
 
@@ -12,7 +12,12 @@ _TIERS = [
     ("tensorop", 90, "sm80", (torch.float32, torch.float16, torch.bfloat16)),
     ("simt", 60, "sm70", FLOAT_DTYPES),
 ]
-_PRODUCTS = {"segment_matmul": segment_matmul.build, "segment_outer": segment_outer.build}
+_PRODUCTS = {
+    "segment_matmul": segment_matmul.build,
+    "segment_outer": segment_outer.build,
+    "grouped_matmul": grouped.build_matmul,
+    "grouped_outer": grouped.build_outer,
+}
 
 
 @hookimpl
@@ -37,6 +42,6 @@ def opsdispatch_backends() -> list[Backend]:
             api_version=API_VERSION,
             device_types=["cuda"],
             probe=probe,
-            kernels=kernels + plans.KERNELS,
+            kernels=kernels + gather.KERNELS + plans.KERNELS,
         )
     ]

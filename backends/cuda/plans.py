@@ -32,6 +32,31 @@ def _build_check(problem: Problem, device: Device) -> Run:
     return run
 
 
+def _build_index_check(problem: Problem, device: Device) -> Run:
+    gpu = open_gpu(device.index)
+    copy = gpu.function(VARIANT, "copy_index", "5Q4qQq")
+    spoil = gpu.function(VARIANT, "spoil_segments", "5Q4qQq")
+    blocks = ceil_div(max(problem.rows, problem.segments), 4 * _THREADS)
+    blocks = min(blocks, 8 * gpu.chip.multiprocessors)
+
+    def run(
+        out: Tensor,
+        spoiled: Tensor,
+        index: Tensor,
+        ptr: Tensor,
+        rows: int,
+        fault: Tensor,
+        site: int,
+    ) -> None:
+        first_bad = out.new_empty(blocks)
+        tensors = map(address, (out, spoiled, index, ptr, first_bad))
+        values = (*tensors, out.shape[0], spoiled.shape[0], rows, blocks, fault.data_ptr(), site)
+        copy.launch(blocks, _THREADS, 0, values)
+        spoil.launch(1, _MAX_THREADS, 0, values)
+
+    return run
+
+
 def _too_many_to_count(problem: Problem, device: Device) -> Iterator[str]:
     if problem.segments > _MAX_COUNTED_SEGMENTS:
         yield f"takes fewer than {_MAX_COUNTED_SEGMENTS} segments"
@@ -88,6 +113,7 @@ def _build_sorting(problem: Problem, device: Device) -> Run:
 
 KERNELS = [
     Kernel(op="check_ptr", name="block", rank=80, build=_build_check),
+    Kernel(op="check_index", name="grid", rank=80, build=_build_index_check),
     Kernel(
         op="group_by_key",
         name="counting",

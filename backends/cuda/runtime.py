@@ -14,7 +14,7 @@ from torch import Tensor
 
 from opsdispatch.backends.cuda.compiler import Variant, compile_variant
 
-MAX_ARGUMENT_BYTES = 4096
+_MAX_ARGUMENT_BYTES = 32764
 _MAX_BLOCKS = 2**31 - 1
 
 
@@ -30,7 +30,7 @@ class _ArgumentBuffer(threading.local):
     """One for each thread, since a launch lets go of the GIL."""
 
     def __init__(self) -> None:
-        self.data = ctypes.create_string_buffer(MAX_ARGUMENT_BYTES)
+        self.data = ctypes.create_string_buffer(_MAX_ARGUMENT_BYTES)
         self._pointer = ctypes.c_void_p(ctypes.addressof(self.data))
         self.address = ctypes.addressof(self._pointer)
 

@@ -1,6 +1,5 @@
 """Chooses the tiles of the ragged product, and launches it."""
 
-import math
 from typing import NamedTuple
 
 from torch import Tensor
@@ -46,10 +45,11 @@ class ProductTiling(NamedTuple):
         fits = self.shared_bytes(whole) + 1024 <= chip.shared_bytes // shape.min_blocks
         return whole if fits or whole <= shape.stages else shape.stages
 
-    def variant(self, source: str) -> Variant:
+    def variant(self, source: str, **macros: object) -> Variant:
         return Variant.of(
             source,
             **self.tiling.macros(),
+            **macros,
             TRANSPOSED=int(self.transposed),
             MAX_BLOCK_ROWS=_MAX_BLOCK_ROWS,
             FIXED_SHARED_BYTES=self.fixed_bytes,
@@ -88,13 +88,13 @@ def choose(problem: Problem, tensor_cores: bool) -> ProductTiling:
 
 def build(problem: Problem, device: Device, tensor_cores: bool) -> Run:
     gpu, chosen = open_gpu(device.index), choose(problem, tensor_cores)
-    kernel = gpu.function(chosen.variant("segment_matmul.cu"), "segment_matmul", "6Q2q4if")
+    kernel = gpu.function(chosen.variant("segment_matmul.cu"), "multiply", "6Q2q4if")
     k, n, shape = problem.k, problem.n, chosen.tiling.shape
     across, threads = ceil_div(n, shape.width), shape.threads
     shift = chosen.piece_shift(problem.rows, n, gpu.chip)
     weight_tiles = chosen.weight_tiles(k, gpu.chip)
     shared_bytes = chosen.shared_bytes(weight_tiles)
-    constants = k, n, shift, weight_tiles, 0.0 if "zero_leftover" in problem.flags else math.nan
+    constants = k, n, shift, weight_tiles, problem.leftover
 
     def run(
         out: Tensor,

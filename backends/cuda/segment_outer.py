@@ -18,7 +18,7 @@ _LAYOUT = "7Q2q3i"
 _BLOCKS_PER_MULTIPROCESSOR = 8
 _MIN_PIECE_ROWS = 256
 _MAX_PIECE_ROWS = 4096  # longer sums in one register lose accuracy
-_ADDING_THREADS = 256
+FINISHING_THREADS = 256
 
 
 def _shape(problem: Problem, math: str) -> Shape:
@@ -45,8 +45,13 @@ def shared_bytes(tiling: Tiling) -> int:
     return max(shape.stages * stage, results)
 
 
-def variant(tiling: Tiling) -> Variant:
-    return Variant.of("segment_outer.cu", **tiling.macros(), SHARED_BYTES=shared_bytes(tiling))
+def variant(tiling: Tiling, source: str, **macros: object) -> Variant:
+    return Variant.of(source, **tiling.macros(), **macros, SHARED_BYTES=shared_bytes(tiling))
+
+
+def finishing_depth(blocks: int, chip: Chip) -> int:
+    """How deep a grid of so many blocks must be for adding the partial sums to fill the chip."""
+    return max(chip.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR // blocks, 1)
 
 
 def count_tiles(k: int, n: int, shape: Shape) -> int:
@@ -54,7 +59,7 @@ def count_tiles(k: int, n: int, shape: Shape) -> int:
     return max(ceil_div(k, shape.height), 1) * ceil_div(n, shape.width)
 
 
-def _piece_shift(problem: Problem, shape: Shape, chip: Chip) -> int:
+def piece_shift(problem: Problem, shape: Shape, chip: Chip) -> int:
     """Enough pieces to fill the chip, each long enough for its partial sum to be cheap."""
     wanted = problem.rows * count_tiles(problem.k, problem.n, shape)
     wanted //= chip.multiprocessors * shape.min_blocks
@@ -64,13 +69,12 @@ def _piece_shift(problem: Problem, shape: Shape, chip: Chip) -> int:
 
 def build(problem: Problem, device: Device, tensor_cores: bool) -> Run:
     gpu, tiling = open_gpu(device.index), choose(problem, tensor_cores)
-    multiply = gpu.function(variant(tiling), "segment_outer", _LAYOUT)
-    add_partials = gpu.function(variant(tiling), "add_partials", _LAYOUT)
+    code = variant(tiling, "segment_outer.cu")
+    multiply, finish = (gpu.function(code, name, _LAYOUT) for name in ("multiply", "finish"))
     k, n, shape = problem.k, problem.n, tiling.shape
     tiles = count_tiles(k, n, shape)
-    shift = _piece_shift(problem, shape, gpu.chip)
+    shift = piece_shift(problem, shape, gpu.chip)
     threads, shared, sum_dtype = shape.threads, shared_bytes(tiling), tiling.sum_dtype
-    adding_blocks = gpu.chip.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR
 
     def run(
         out: Tensor,
@@ -89,7 +93,7 @@ def build(problem: Problem, device: Device, tensor_cores: bool) -> Run:
         values = (*tensors, rows, segments, k, n, shift)
         multiply.launch((crossings + segments) * tiles, threads, shared, values)
         if crossings:
-            depth = max(adding_blocks // crossings, 1)
-            add_partials.launch(crossings, _ADDING_THREADS, 0, values, depth)
+            depth = finishing_depth(crossings, gpu.chip)
+            finish.launch(crossings, FINISHING_THREADS, 0, values, depth)
 
     return run

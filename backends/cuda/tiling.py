@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from opsdispatch.plugin import Device, Problem
+from opsdispatch.plugin import Device, Problem, sum_dtype
 
 ELEMENTS = {
     torch.float64: "double",
@@ -48,7 +48,7 @@ class Tiling(NamedTuple):
 
     @property
     def sum_dtype(self) -> torch.dtype:
-        return torch.float64 if self.dtype == torch.float64 else torch.float32
+        return sum_dtype(self.dtype)
 
     @property
     def scratch_elements(self) -> int:

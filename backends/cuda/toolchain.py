@@ -56,7 +56,8 @@ def toolchain() -> Toolchain:
         raise _missing(f"NVRTC cannot be loaded ({str(error).splitlines()[0]})") from error
     if major not in _HEADERS:
         raise Unavailable(f"NVRTC is version {major}.{minor}, and the kernels need 12 or 13")
-    includes, versions = {}, [f"nvrtc {major}.{minor}"]
+    includes: dict[Path, None] = {}
+    versions = [f"nvrtc {major}.{minor}"]
     for name, folder, header in _HEADERS[major]:
         try:
             distribution = metadata.distribution(name)

@@ -35,6 +35,21 @@ INLINE T* row_of(T* matrix, i64 row, int width) {
   return reinterpret_cast<T*>(reinterpret_cast<u64>(matrix) + u64(row) * pitch);
 }
 
+// How many of the sorted values are less than `bound`.
+template <class Value>
+INLINE i64 count_below(const Value* values, i64 length, i64 bound) {
+  i64 low = 0, high = length;
+  while (low < high) {
+    const i64 middle = (low + high) >> 1;
+    if (values[middle] < bound) {
+      low = middle + 1;
+    } else {
+      high = middle;
+    }
+  }
+  return low;
+}
+
 // The last index below `count` for which `holds` is true. It must be true for 0, and stay false once
 // it is false. A whole warp calls this, and probes 32 indices at a time.
 template <class Predicate>

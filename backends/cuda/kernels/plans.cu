@@ -49,6 +49,50 @@ extern "C" __global__ void check_ptr(const PtrArguments a) {
   }
 }
 
+struct IndexArguments {
+  i64* out;
+  bool* spoiled;
+  const i64 *index, *ptr;
+  u64* first_bad;  // of each block of `copy_index`
+  i64 length, segments, rows, blocks;
+  Reporter reporter;
+
+  INLINE bool is_bad(i64 position) const { return u64(index[position]) >= u64(rows); }
+};
+
+extern "C" __global__ void copy_index(const IndexArguments a) {
+  __shared__ u64 first_bad;
+  if (threadIdx.x == 0) first_bad = a.length;
+  __syncthreads();
+  const i64 first = i64(blockIdx.x) * blockDim.x + threadIdx.x, step = i64(gridDim.x) * blockDim.x;
+#pragma unroll 4
+  for (i64 i = first; i < a.length; i += step) {
+    if (a.is_bad(i)) atomicMin(&first_bad, i);
+    a.out[i] = a.is_bad(i) ? 0 : a.index[i];
+  }
+  const bool bad_ptr = a.ptr[a.segments] != a.length;
+  for (i64 s = first; s < a.segments; s += step) a.spoiled[s] = bad_ptr;
+  __syncthreads();
+  if (threadIdx.x == 0) a.first_bad[blockIdx.x] = first_bad;
+}
+
+// One block, which has nothing to do unless an index was bad.
+extern "C" __global__ void spoil_segments(const IndexArguments a) {
+  __shared__ u64 first_bad;
+  if (threadIdx.x == 0) first_bad = a.length;
+  __syncthreads();
+  for (i64 block = threadIdx.x; block < a.blocks; block += blockDim.x) {
+    if (a.first_bad[block] < a.length) atomicMin(&first_bad, a.first_bad[block]);
+  }
+  __syncthreads();
+  const i64 bad = first_bad;
+  if (bad == a.length) return;
+  if (threadIdx.x == 0) a.reporter.report(kRange, bad, a.index[bad], a.rows);
+  for (i64 i = bad + threadIdx.x; i < a.ptr[a.segments]; i += blockDim.x) {
+    if (a.is_bad(i)) a.spoiled[count_below(a.ptr, a.segments, i + 1) - 1] = true;
+  }
+}
+
 struct GroupArguments {
   i64 *ptr, *order;
   const i64* keys;
@@ -163,15 +207,7 @@ extern "C" __global__ void write_bins(const GroupArguments a) {
 extern "C" __global__ void find_offsets(const GroupArguments a) {
   const i64 bin = i64(blockIdx.x) * blockDim.x + threadIdx.x;
   if (bin > a.segments) return;
-  i64 low = 0, high = a.length;
-  while (low < high) {
-    const i64 middle = (low + high) >> 1;
-    if (a.workspace[middle] < bin) {
-      low = middle + 1;
-    } else {
-      high = middle;
-    }
-  }
-  a.ptr[bin] = low;
-  if (bin == a.segments && low < a.length) a.report(a.order[low]);
+  const i64 offset = count_below(a.workspace, a.length, bin);
+  a.ptr[bin] = offset;
+  if (bin == a.segments && offset < a.length) a.report(a.order[offset]);
 }

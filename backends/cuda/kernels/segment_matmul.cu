@@ -14,7 +14,7 @@ struct Arguments {
   float leftover;
 };
 
-extern "C" __global__ __launch_bounds__(kThreads, MIN_BLOCKS) void segment_matmul(const Arguments a) {
+extern "C" __global__ __launch_bounds__(kThreads, MIN_BLOCKS) void multiply(const Arguments a) {
   const unsigned across = ceil_div(a.n, kWidth);
   const Piece piece = find_piece(a.ptr, a.segments, a.rows, a.shift, blockIdx.x / across);
   if (piece.rows <= 0) return;

@@ -8,7 +8,15 @@ import sys
 import pytest
 import torch
 
-from opsdispatch.backends.cuda import cache, compiler, plans, segment_matmul, segment_outer
+from opsdispatch.backends.cuda import (
+    cache,
+    compiler,
+    gather,
+    grouped,
+    plans,
+    segment_matmul,
+    segment_outer,
+)
 from opsdispatch.backends.cuda import toolchain as toolchain_module
 from opsdispatch.backends.cuda.runtime import Chip
 from opsdispatch.plugin import FLOAT_DTYPES, Problem, Unavailable
@@ -34,13 +42,27 @@ def variants(tensor_cores):
     found = {}
     for problem in problems(tensor_cores):
         found[segment_matmul.choose(problem, tensor_cores).variant("segment_matmul.cu")] = None
-        found[segment_outer.variant(segment_outer.choose(problem, tensor_cores))] = None
+        found[
+            segment_outer.variant(segment_outer.choose(problem, tensor_cores), "segment_outer.cu")
+        ] = None
     return list(found)
+
+
+def other_variants():
+    for dtype in FLOAT_DTYPES:
+        yield from (gather.variant(dtype, length) for length in (1, 16 // dtype.itemsize))
+    problem = Problem(op="", device=torch.device("cuda"), dtype=torch.float32, k=64, n=64)
+    for size, tensor_cores in zip(grouped.TABLE_SIZES, (False, True), strict=True):
+        product = segment_matmul.choose(problem, tensor_cores)
+        yield product.variant("grouped_matmul.cu", MAX_GROUPS=size)
+        outer = segment_outer.choose(problem, tensor_cores)
+        yield segment_outer.variant(outer, "grouped_outer.cu", MAX_GROUPS=size)
 
 
 def builds():
     """Each variant for one of its architectures, in turn: the sources do not branch on them."""
     yield from ((plans.VARIANT, each) for each in ("sm_75", "sm_80", "sm_90"))
+    yield from zip(other_variants(), itertools.cycle(["sm_80", "sm_90"]))
     yield from zip(variants(True), itertools.cycle(["sm_80", "sm_90", "sm_90"]))
     yield from zip(variants(False), itertools.cycle(["sm_75", "sm_80", "sm_90", "sm_75"]))
 
@@ -51,7 +73,7 @@ def name(value):
     return "-".join([value.source, *(str(macro) for _, macro in value.macros[:11])])
 
 
-@pytest.mark.parametrize(("variant", "architecture"), builds(), ids=name)
+@pytest.mark.parametrize(("variant", "architecture"), list(builds()), ids=name)
 def test_variant_compiles(variant, architecture):
     assert compiler.compile_variant(variant, architecture).startswith(ELF)
 

@@ -1,0 +1,185 @@
+// Sums and dot products of gathered rows. A team of neighbouring lanes shares each row, a lane taking
+// kLength neighbouring columns.
+#include <cutlass/array.h>
+#include <cutlass/numeric_types.h>
+
+#include "common.cuh"
+
+using T = ELEMENT;
+using Sum = cutlass::platform::conditional<sizeof(T) == 8, double, float>::type;
+
+constexpr int kLength = LENGTH;
+constexpr int kThreads = THREADS;
+constexpr int kChunk = CHUNK;  // the most entries that one team adds
+
+using Vector = cutlass::AlignedArray<T, kLength>;
+
+struct Sums {
+  Sum values[kLength] = {};
+
+  template <class Values>
+  INLINE void add(const Values& terms, Sum weight = 1) {
+    UNROLL
+    for (int i = 0; i < kLength; ++i) values[i] += weight * Sum(terms[i]);
+  }
+
+  INLINE void round_into(T* to) const {
+    Vector rounded;
+    UNROLL
+    for (int i = 0; i < kLength; ++i) rounded[i] = T(values[i]);
+    *reinterpret_cast<Vector*>(to) = rounded;
+  }
+};
+
+// A segment of up to kChunk entries is one team's work. A longer one is cut at the multiples of kChunk:
+// the piece that starts at each multiple is one team's work too, and `finish_sums` adds those pieces
+// to the segment's head in a fixed order.
+struct SumArguments {
+  T* out;
+  const T* inputs;
+  const i64 *ptr, *index;
+  const Sum* weight;
+  const bool* spoiled;
+  i64* owners;     // of each multiple's piece, or -1
+  Sums* partials;  // of each multiple's piece, a row
+  i64 segments, multiples;
+  int width, heads;
+  int team_shift;
+  float leftover;
+
+  INLINE int team() const { return threadIdx.x >> team_shift; }
+  INLINE int teams() const { return kThreads >> team_shift; }
+  INLINE int first_vector() const { return (blockIdx.y << team_shift) + threadIdx.x % (1 << team_shift); }
+  INLINE int vector_step() const { return gridDim.y << team_shift; }
+  INLINE int vectors() const { return width / kLength; }
+  INLINE T* output(i64 segment, int vector) const { return row_of(out, segment, width) + vector * kLength; }
+  INLINE bool is_spoiled(i64 segment) const { return spoiled && spoiled[segment]; }
+
+  // Entries begin, begin + step, ... below end, a few at a time to keep their loads in flight.
+  INLINE Sums add_entries(i64 begin, i64 end, int step, int vector) const {
+    constexpr int kInFlight = 4;
+    const T* const columns = inputs + vector * kLength;
+    const int head = heads > 1 ? vector * kLength / (width / heads) : 0;
+    Sums sums;
+    for (i64 first = begin; first < end; first += kInFlight * step) {
+      i64 rows[kInFlight];
+      Sum weights[kInFlight];
+      Vector terms[kInFlight];
+      UNROLL
+      for (int i = 0; i < kInFlight; ++i) {
+        const i64 j = min(first + i * step, end - 1);
+        rows[i] = index ? index[j] : j;
+        weights[i] = weight ? weight[j * heads + head] : Sum(1);
+      }
+      UNROLL
+      for (int i = 0; i < kInFlight; ++i) {
+        terms[i] = *reinterpret_cast<const Vector*>(row_of(columns, rows[i], width));
+      }
+      UNROLL
+      for (int i = 0; i < kInFlight; ++i) {
+        if (first + i * step < end) sums.add(terms[i], weights[i]);
+      }
+    }
+    return sums;
+  }
+
+  INLINE void add_segment(i64 segment) const {
+    const i64 begin = ptr[segment], end = ptr[segment + 1];
+    for (int vector = first_vector(); vector < vectors(); vector += vector_step()) {
+      if (is_spoiled(segment)) {
+        UNROLL
+        for (int i = 0; i < kLength; ++i) output(segment, vector)[i] = T(leftover);
+      } else if (end - begin <= kChunk) {
+        add_entries(begin, end, 1, vector).round_into(output(segment, vector));
+      }
+    }
+  }
+
+  INLINE void add_piece(i64 piece) const {
+    const i64 begin = (piece + 1) * kChunk;
+    const i64 segment = count_below(ptr, segments, begin) - 1;
+    const i64 end = ptr[segment + 1];
+    const bool exists = begin < end && end - ptr[segment] > kChunk && !is_spoiled(segment);
+    if (first_vector() == 0) owners[piece] = exists ? segment : -1;
+    if (!exists) return;
+    for (int vector = first_vector(); vector < vectors(); vector += vector_step()) {
+      partials[piece * vectors() + vector] = add_entries(begin, min(begin + kChunk, end), 1, vector);
+    }
+  }
+};
+
+// The pieces come first, since they take longest.
+extern "C" __global__ __launch_bounds__(kThreads) void start_sums(const SumArguments a) {
+  const i64 task = i64(blockIdx.x) * a.teams() + a.team();
+  if (task < a.multiples) {
+    a.add_piece(task);
+  } else if (task - a.multiples < a.segments) {
+    a.add_segment(task - a.multiples);
+  }
+}
+
+// The block of a long segment's first piece does the work.
+extern "C" __global__ __launch_bounds__(kThreads) void finish_sums(const SumArguments a) {
+  constexpr int kBatch = 8;
+  __shared__ Sum shares[kThreads][kLength];
+  const i64 first = blockIdx.x, segment = a.owners[first];
+  if (segment < 0 || (first > 0 && a.owners[first - 1] == segment)) return;
+  const i64 last = (a.ptr[segment + 1] - 1) / kChunk - 1;
+  const int lane = a.first_vector() - (blockIdx.y << a.team_shift);
+
+  for (int vector = a.first_vector(); vector - lane < a.vectors(); vector += a.vector_step()) {
+    Sums sums;
+    if (vector < a.vectors()) {
+      sums = a.add_entries(a.ptr[segment] + a.team(), (first + 1) * kChunk, a.teams(), vector);
+      for (i64 piece = first + a.team(); piece <= last; piece += kBatch * a.teams()) {
+        Sums batch;
+        UNROLL
+        for (int i = 0; i < kBatch; ++i) {
+          const i64 other = piece + i * a.teams();
+          if (other <= last) batch.add(a.partials[other * a.vectors() + vector].values);
+        }
+        sums.add(batch.values);
+      }
+    }
+    for (int half = kThreads / 2; half >= 1 << a.team_shift; half /= 2) {
+      UNROLL
+      for (int i = 0; i < kLength; ++i) shares[threadIdx.x][i] = sums.values[i];
+      __syncthreads();
+      if (threadIdx.x < half) sums.add(shares[threadIdx.x + half]);
+      __syncthreads();
+    }
+    if (a.team() == 0 && vector < a.vectors()) sums.round_into(a.output(segment, vector));
+  }
+}
+
+struct DotArguments {
+  Sum* out;
+  const T *left, *right;
+  const i64 *left_index, *right_index;
+  i64 entries;
+  int width, heads;
+  int team_shift;
+};
+
+// A team takes one head of one entry.
+extern "C" __global__ __launch_bounds__(kThreads) void dot_rows(const DotArguments a) {
+  const int team_size = 1 << a.team_shift, lane = threadIdx.x % team_size, depth = a.width / a.heads;
+  const i64 task = (i64(blockIdx.x) * kThreads + threadIdx.x) >> a.team_shift;
+  const i64 entry = task / a.heads;
+  Sum sum = 0;
+  if (entry < a.entries) {
+    const int offset = (task - entry * a.heads) * depth;
+    const T* left = row_of(a.left, a.left_index[entry], a.width) + offset;
+    const T* right = row_of(a.right, a.right_index ? a.right_index[entry] : entry, a.width) + offset;
+    for (int column = lane * kLength; column < depth; column += team_size * kLength) {
+      const Vector x = *reinterpret_cast<const Vector*>(left + column);
+      const Vector y = *reinterpret_cast<const Vector*>(right + column);
+      UNROLL
+      for (int i = 0; i < kLength; ++i) sum += Sum(x[i]) * Sum(y[i]);
+    }
+  }
+  for (int distance = team_size / 2; distance > 0; distance /= 2) {
+    sum += __shfl_xor_sync(kAllLanes, sum, distance);
+  }
+  if (entry < a.entries && lane == 0) a.out[task] = sum;
+}
