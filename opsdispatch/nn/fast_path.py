@@ -1,0 +1,69 @@
+"""Whether a fused forward pass would skip something that the user put in PyG's way."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.jit._trace import is_tracing
+from torch.nn import Module, Parameter
+from torch_geometric import EdgeIndex, Index
+from torch_geometric.nn import MessagePassing
+
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+
+
+def is_untouched(module: Any, *types: type) -> bool:
+    """Whether calling a child module would do no more than the `forward` of one of the types."""
+    return (
+        type(module) in types
+        and not (module._forward_hooks or module._forward_pre_hooks)
+        and not (module._backward_hooks or module._backward_pre_hooks)
+        and "forward" not in module.__dict__
+        and (torch.compiler.is_compiling() or _has_plain_parameters(module))
+    )
+
+
+def _has_plain_parameters(module: Module) -> bool:
+    values = module._parameters.values()
+    return all(each is None or type(each) in (Parameter, Tensor) for each in values)
+
+
+def passes_messages_plainly(layer: Any, pyg_class: Any) -> bool:
+    """Whether `propagate` would run the steps of PyG's own layer, and nothing else."""
+    cls, own = type(layer), layer.__dict__
+    # PyG generates each class a `propagate`, in a module named after it.
+    origin = layer.propagate.__module__
+    return (
+        not layer.explain
+        and layer.node_dim == 0
+        and not (layer._propagate_forward_pre_hooks or layer._propagate_forward_hooks)
+        and not (layer._message_forward_pre_hooks or layer._message_forward_hooks)
+        and not (layer._aggregate_forward_pre_hooks or layer._aggregate_forward_hooks)
+        and cls.message is pyg_class.message
+        and cls.aggregate is pyg_class.aggregate
+        and cls.update is pyg_class.update
+        and not ("message" in own or "aggregate" in own or "update" in own)
+        and (origin == MessagePassing.__module__ or origin.endswith("_propagate"))
+    )
+
+
+def is_dense(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested
+
+
+def is_integer_tensor(value: Any, dims: int) -> bool:
+    return is_dense(value) and value.dim() == dims and value.dtype in _INTEGERS
+
+
+def is_edge_index(value: Any, device: torch.device) -> bool:
+    return (
+        is_integer_tensor(value, 2)
+        and (is_tracing() or value.shape[0] == 2)
+        and value.device == device
+    )
+
+
+def unwrapped(tensor: Tensor) -> Tensor:
+    """The plain tensor within one of PyG's."""
+    plain: Tensor = tensor.as_tensor() if isinstance(tensor, (EdgeIndex, Index)) else tensor
+    return plain

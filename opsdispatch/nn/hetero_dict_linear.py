@@ -1,0 +1,51 @@
+"""`HeteroDictLinear` on `grouped_matmul`."""
+
+import torch
+import torch_geometric.nn
+from torch import Tensor
+from torch._jit_internal import is_scripting
+from torch.jit._trace import is_tracing
+
+from opsdispatch.nn.fast_path import is_dense, is_untouched
+from opsdispatch.ops import grouped_matmul
+
+
+class HeteroDictLinear(torch_geometric.nn.HeteroDictLinear):
+    """PyG's `HeteroDictLinear`, with the products of all types in one launch."""
+
+    def forward(self, x_dict: dict[str, Tensor]) -> dict[str, Tensor]:
+        fused: dict[str, Tensor] = {}
+        if not is_scripting():
+            fused = self._fused(x_dict)
+        out_dict: dict[str, Tensor] = {}
+        for key, lin in self.lins.items():
+            if key in x_dict:
+                out_dict[key] = fused[key] if key in fused else lin(x_dict[key])
+        return out_dict
+
+    @torch.jit.unused
+    def _fused(self, x_dict: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The outputs of the types whose `Linear` need not be called."""
+        members = []
+        for key, lin in self.lins.items():
+            if key in x_dict and is_untouched(lin, torch_geometric.nn.Linear):
+                x, weight = x_dict[key], lin.weight
+                if not (is_dense(x) and x.dim() > 0 and is_dense(weight)):
+                    continue
+                if not is_tracing() and x.shape[-1] != weight.shape[1]:
+                    raise ValueError(
+                        f"HeteroDictLinear: x_dict[{key!r}] must have the shape "
+                        f"(*, {weight.shape[1]}), got {list(x.shape)}"
+                    )
+                kind = x.dtype, x.device, weight.dtype
+                if not members or kind == members[0][-1]:
+                    members.append((key, x, weight.t(), lin.bias, kind))
+        if not members:
+            return {}
+        keys, xs, weights, biases, _ = zip(*members, strict=True)
+        matrices = [x if x.dim() == 2 else x.unsqueeze(0).flatten(0, -2) for x in xs]
+        outs = grouped_matmul(matrices, weights, biases)
+        return {
+            key: out if x.dim() == 2 else out.view(*x.shape[:-1], out.shape[1])
+            for key, x, out in zip(keys, xs, outs, strict=True)
+        }

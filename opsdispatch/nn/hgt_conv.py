@@ -1,0 +1,139 @@
+"""`HGTConv` by pairs: each (edge type, source) pair that occurs is transformed once."""
+
+import itertools
+import math
+from typing import Any
+
+import torch
+import torch_geometric.nn
+from torch import Tensor
+from torch_geometric.nn import MessagePassing, SumAggregation
+from torch_geometric.typing import Adj, EdgeType, NodeType
+
+from opsdispatch.dispatch import requested_backend
+from opsdispatch.nn import fast_path
+from opsdispatch.nn.hetero_dict_linear import HeteroDictLinear
+from opsdispatch.nn.hetero_linear import HeteroLinear
+from opsdispatch.nn.relational import multiply_pairs
+from opsdispatch.ops.gather import Links, gathered_dot, weighted_sum
+from opsdispatch.ops.pairs import Pairs, find_pairs
+from opsdispatch.ops.plans import on_device
+from opsdispatch.plugin import sum_dtype
+
+_PygConv = torch_geometric.nn.HGTConv
+
+
+class HGTConv(torch_geometric.nn.HGTConv):
+    """PyG's `HGTConv`, with no tensor of edges by features, and right in any dict order."""
+
+    # propagate_type: (k: Tensor, q: Tensor, v: Tensor, edge_attr: Tensor)
+    # See `RGCNConv` for why both of these are here.
+    propagate = MessagePassing.propagate
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.kqv_lin.__class__ = self.out_lin.__class__ = HeteroDictLinear
+        self.k_rel.__class__ = self.v_rel.__class__ = HeteroLinear
+
+    def forward(
+        self, x_dict: dict[NodeType, Tensor], edge_index_dict: dict[EdgeType, Adj]
+    ) -> dict[NodeType, Tensor | None]:
+        if not self._can_fuse(edge_index_dict):
+            if not (isinstance(self.k_rel, HeteroLinear) and isinstance(self.v_rel, HeteroLinear)):
+                # PyG's own trusts the edge types to come in order.
+                in_order = sorted(edge_index_dict.keys(), key=self.edge_types_map.__getitem__)
+                edge_index_dict = {key: edge_index_dict[key] for key in in_order}
+            result: dict[NodeType, Tensor | None] = super().forward(x_dict, edge_index_dict)
+            return result
+
+        kqv_dict = self.kqv_lin(x_dict)
+        counts = {key: kqv.shape[0] for key, kqv in kqv_dict.items()}
+        kqv = (
+            torch.cat(list(kqv_dict.values())) if len(counts) > 1 else next(iter(kqv_dict.values()))
+        )
+        pairs = _pairs(counts, edge_index_dict, kqv)
+        gathered = torch.nn.functional.gelu(self._attend(kqv, pairs, list(edge_index_dict.keys())))
+        by_type = zip(counts, gathered.split(list(counts.values())), strict=True)
+        received = {key: rows for key, rows in by_type if key in self.dst_node_types}
+        transformed = self.out_lin(received)
+        return {key: self._skip(key, x_dict[key], transformed[key]) for key in received}
+
+    def _can_fuse(self, edge_index_dict: dict[EdgeType, Adj]) -> bool:
+        linears = HeteroLinear, torch_geometric.nn.HeteroLinear
+        if not (
+            len(edge_index_dict) > 0
+            and self.flow == "source_to_target"
+            and fast_path.passes_messages_plainly(self, _PygConv)
+            and type(self)._cat is _PygConv._cat
+            and type(self)._construct_src_node_feat is _PygConv._construct_src_node_feat
+            and fast_path.is_untouched(self.aggr_module, SumAggregation)
+        ):
+            return False
+        for child in self.k_rel, self.v_rel:
+            if not fast_path.is_untouched(child, *linears) or child.bias is not None:
+                return False
+        device = self.k_rel.weight.device
+        return all(fast_path.is_edge_index(each, device) for each in edge_index_dict.values())
+
+    def _attend(self, kqv: Tensor, pairs: Pairs, edge_types: list[EdgeType]) -> Tensor:
+        heads, backend = self.heads, requested_backend(None)
+        keys, queries, values = kqv.chunk(3, dim=1)
+        key_weight, value_weight = (
+            self._by_type(lin, edge_types) for lin in (self.k_rel, self.v_rel)
+        )
+        priors = torch.cat([self.p_rel["__".join(edge_type)] for edge_type in edge_types])
+        key_weight = key_weight * (priors / math.sqrt(key_weight.shape[2]))[:, :, None, None]
+
+        sources, edges = pairs.near_to_pairs(), pairs.pairs_to_far()
+        keys, values = (
+            multiply_pairs(weighted_sum(rows, None, sources, backend), weight, pairs, backend)
+            for rows, weight in ((keys, key_weight), (values, value_weight))
+        )
+        scores = gathered_dot(queries.to(keys.dtype), keys, heads, edges, backend)
+        return weighted_sum(values, _softmax(scores, edges, backend), edges, backend)
+
+    def _by_type(self, linear: HeteroLinear, edge_types: list[EdgeType]) -> Tensor:
+        """The weights of these edge types, as `[types, heads, depth, depth]`."""
+        weight: Tensor = linear.weight.unflatten(0, (self.heads, -1)).transpose(0, 1)
+        numbers = [self.edge_types_map[edge_type] for edge_type in edge_types]
+        if numbers == list(range(len(self.edge_types))):
+            return weight
+        return weight.index_select(0, on_device(torch.tensor(numbers, device="cpu"), weight.device))
+
+    def _skip(self, node_type: NodeType, x: Tensor, out: Tensor) -> Tensor:
+        if out.shape[-1] != x.shape[-1]:
+            return out
+        share = self.skip[node_type].sigmoid()
+        mixed: Tensor = share * out + (1 - share) * x
+        return mixed
+
+
+def _pairs(counts: dict[NodeType, int], edge_index_dict: dict[EdgeType, Adj], kqv: Tensor) -> Pairs:
+    firsts = dict(zip(counts, itertools.accumulate(counts.values(), initial=0), strict=False))
+    spans = []
+    for edge_type in edge_index_dict:
+        for node_type in edge_type[0], edge_type[-1]:
+            if node_type not in counts:
+                raise KeyError(f"HGTConv: x_dict has no '{node_type}', which {edge_type} needs")
+            spans += [firsts[node_type], counts[node_type]]
+    return find_pairs(
+        "HGTConv",
+        [fast_path.unwrapped(each) for each in edge_index_dict.values()],
+        None,
+        types=len(edge_index_dict),
+        nodes=[kqv.shape[0], kqv.shape[0]],
+        spans=spans,
+        near_row=0,
+        dtype=sum_dtype(kqv.dtype),
+    )
+
+
+def _softmax(scores: Tensor, edges: Links, backend: str) -> Tensor:
+    """Over the edges of each target. Both sums go through the dispatcher, for the same bits."""
+    targets, count = edges.owners(0), edges.ptr.shape[0] - 1
+    peaks = scores.new_full((count, scores.shape[1]), -math.inf)
+    peaks = peaks.scatter_reduce(0, targets[:, None].expand_as(scores), scores.detach(), "amax")
+    powers = (scores - peaks.index_select(0, targets)).exp()
+    counting = torch.arange(targets.shape[0] + 1, device=targets.device)
+    totals = weighted_sum(powers, None, Links(edges.ptr, None, None, counting, targets), backend)
+    return powers / weighted_sum(totals, None, Links(counting, targets, None, edges.ptr), backend)

@@ -1,0 +1,81 @@
+"""The R-GCN convolution by pairs: sum each (relation, target) pair's sources, then multiply."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opsdispatch.dispatch import requested_backend
+from opsdispatch.ops import arguments, segment_sum
+from opsdispatch.ops.gather import weighted_sum
+from opsdispatch.ops.pairs import Pairs, find_pairs
+from opsdispatch.ops.products import product
+from opsdispatch.plugin import sum_dtype
+
+
+def convolve(
+    layer: Any,
+    sources: Tensor,
+    targets: int,
+    edges: tuple[Tensor, Tensor, Tensor | None],
+    mean: bool,
+) -> Tensor:
+    """The messages that each target gets. `sources` holds features, or ids for a featureless layer.
+
+    `edges` has the edge index, the edge types and the edge weights.
+    """
+    arguments.begin_call()
+    edge_index, edge_type, edge_weight = edges
+    weight, backend = layer.weight, requested_backend(None)
+    if layer.num_bases is not None:
+        weight = (layer.comp @ weight.flatten(1)).unflatten(1, weight.shape[1:])
+    dtype = sum_dtype(sources.dtype if sources.is_floating_point() else weight.dtype)
+    forwards = layer.flow == "source_to_target"
+    nodes = [sources.shape[0], targets] if forwards else [targets, sources.shape[0]]
+    pairs = find_pairs(
+        type(layer).__name__,
+        [edge_index],
+        edge_type,
+        types=layer.num_relations,
+        nodes=nodes,
+        spans=[0, nodes[0], 0, nodes[1]],
+        near_row=1 if forwards else 0,
+        dtype=dtype,
+    )
+    scale = pairs.edge_share if mean else None
+    if edge_weight is not None:
+        given = edge_weight.to(dtype).index_select(0, pairs.edge_order)[:, None]
+        scale = given if scale is None else given * scale
+
+    if sources.is_floating_point():
+        sums = weighted_sum(sources, scale, pairs.far_to_pairs(), backend)
+        messages = multiply_pairs(sums, weight, pairs, backend)
+    else:
+        messages = _look_up(sources, weight, pairs, scale)
+    return weighted_sum(messages, None, pairs.pairs_to_near(), backend)
+
+
+def multiply_pairs(rows: Tensor, weight: Tensor, pairs: Pairs, backend: str) -> Tensor:
+    """Each pair's row times its type's weight: `[types, K, N]`, or blocks `[types, B, K, N]`."""
+    dtype = arguments.autocast_dtype(rows)
+    rows, weight = arguments.autocast(rows, dtype), arguments.autocast(weight, dtype)
+    if weight.dim() == 3:
+        out: Tensor = product(rows, weight, None, pairs.type_ptr, None, backend)
+        return out
+    types, blocks, k, n = weight.shape
+    ptr, order = pairs.by_type_and_part(blocks, types)
+    parts = rows.view(rows.shape[0] * blocks, k)
+    out = product(parts, weight.flatten(0, 1), None, ptr, order, backend)
+    return out.view(rows.shape[0], blocks * n)
+
+
+def _look_up(ids: Tensor, weight: Tensor, pairs: Pairs, scale: Tensor | None) -> Tensor:
+    known = weight.shape[1]
+    ids = ids[pairs.edge_far].long()
+    ids = torch.where(ids < 0, ids + known, ids)  # as indexing does
+    rows = ids + known * pairs.pair_type[pairs.edge_pair]
+    # An id that is out of range must not pass for one of the next relation.
+    rows = torch.where((ids < 0) | (ids >= known), -1, rows)
+    return segment_sum(
+        weight.flatten(0, 1), pairs.pair_ptr, rows, None if scale is None else scale[:, 0]
+    )
