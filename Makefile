@@ -7,19 +7,30 @@ INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
 C_SOURCES := $(shell find backends/cpu -name '*.[ch]')
 
 ifeq ($(shell uname -s),Linux)
-EXTRAS := bench,cuda
+EXTRAS := bench,cuda,vulkan
 NVRTC := $(VENV)/.nvrtc
+CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 else
-EXTRAS := bench
+EXTRAS := bench,vulkan
 endif
 
-.PHONY: demo test lint bench setup
+# With conda, the tests get a software Vulkan driver of their own. `CONDA=` has them use the system's.
+ifneq ($(CONDA),)
+LAVAPIPE := $(VENV)/.lavapipe
+VULKAN := $(abspath $(VENV))/vulkan
+ON_LAVAPIPE = test ! -e $(LAVAPIPE) || export GLSLC=$(VULKAN)/bin/glslc \
+	LD_LIBRARY_PATH=$(VULKAN)/lib$${LD_LIBRARY_PATH:+:$$LD_LIBRARY_PATH} \
+	VK_DRIVER_FILES=$(VULKAN)/share/vulkan/icd.d VK_LAYER_PATH=$(VULKAN)/share/vulkan/explicit_layer.d;
+endif
+
+.PHONY: demo test lint bench shaders setup
 
 demo: setup
 	$(BIN)/python examples/link_prediction.py $(ARGS)
 
 # The workers share the cores, so torch's idle threads must sleep and not spin.
-test: setup
+test: setup $(LAVAPIPE)
+	$(ON_LAVAPIPE) \
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 $(ARGS)
 
 lint: setup
@@ -29,6 +40,9 @@ lint: setup
 
 bench: setup
 	$(BIN)/python -m opsdispatch.bench $(ARGS)
+
+shaders: $(LAVAPIPE)
+	$(ON_LAVAPIPE) $(PYTHON) backends/vulkan/shaders.py --glslc "$${GLSLC:-glslc}"
 
 setup: $(VENV)/.tools $(NVRTC) $(VENV)/.package
 
@@ -48,6 +62,12 @@ $(VENV)/.nvrtc: requirements-nvrtc.txt $(VENV)/.torch
 	$(BIN)/python -c 'import sys, torch; sys.exit(torch.version.cuda is None)' \
 		|| $(INSTALL) -r requirements-nvrtc.txt
 	touch $@
+
+# If this fails, the Vulkan tests use the system's driver or say that they were skipped.
+$(VENV)/.lavapipe: requirements-lavapipe.txt | $(VENV)/.torch
+	rm -rf $@ $(VULKAN)
+	-$(CONDA) create --yes --quiet --prefix $(VULKAN) --override-channels --channel conda-forge \
+		--file $< && touch $@
 
 # pykeen's missing dependencies are meant, so pip need not list them.
 $(VENV)/.package: pyproject.toml $(C_SOURCES) $(VENV)/.torch | $(VENV)/.tools $(NVRTC)

@@ -1,0 +1,53 @@
+// One workgroup's share of a matrix product: a HEIGHT x WIDTH tile, summed DEPTH terms at a time.
+//
+// An op describes its tile as a Product, and the tier that it is compiled for supplies `multiply`.
+
+layout(constant_id = 2) const uint HEIGHT = 64;
+layout(constant_id = 3) const uint WIDTH = 64;
+layout(constant_id = 4) const uint DEPTH = 16;
+layout(constant_id = 5) const bool A_TRANSPOSED = false;  // stored with the depth down its rows
+layout(constant_id = 6) const bool B_TRANSPOSED = false;  // stored with the depth along its rows
+layout(constant_id = 7) const bool INDEXED = false;       // whether any Block may have an index
+layout(constant_id = 8) const bool HAS_BIAS = false;
+
+// A part of a row-major matrix, as it is stored. What lies past its size reads as zero.
+struct Block {
+  Address data, index;
+  uint pitch;
+  uint top, left;
+  uint rows, columns;
+};
+
+struct Product {
+  Block a, b;
+  uint depth;
+  Block bias;  // one row
+  Block result;
+  bool is_partial;  // the result stays in float32
+};
+
+// From `left` to the end of the rows, which hold `width` elements before padding.
+Block block_of(Address data, Address index, uint top, uint rows, uint left, uint width) {
+  return Block(data, index, padded(width), top, left, rows, padded(width) - left);
+}
+
+bool contains(Block block, uint row, uint column) {
+  return row < block.rows && column < block.columns;
+}
+
+uint offset_of(Block block, uint row, uint column) {
+  const uint stored_row = INDEXED ? row_at(block.index, block.top + row) : block.top + row;
+  return stored_row * block.pitch + block.left + column;
+}
+
+vec4 bias_quad(Product product, uint column) {
+  return load_quad(TYPE, product.bias.data, offset_of(product.bias, 0, column) / 4);
+}
+
+#if defined(TIER_COOPMAT2)
+#include "tier_coopmat2.glsl"
+#elif defined(TIER_COOPMAT)
+#include "tier_coopmat.glsl"
+#else
+#include "tier_tiled.glsl"
+#endif

@@ -1,0 +1,109 @@
+"""Sums over segments of any length, in a fixed order and with no atomics.
+
+A segment of one piece is written straight to the output. The pieces of any other leave float32
+partials, which a second dispatch adds. A segment that goes on in the next batch leaves its sum so
+far on the device, to be the first of its partials there.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from opsdispatch.backends.vulkan import pieces
+from opsdispatch.backends.vulkan.pieces import NONE, Pieces, Span
+from opsdispatch.backends.vulkan.rows import Window
+from opsdispatch.backends.vulkan.variant import PLAIN_THREADS, TYPES, Variant, ceil_div, padded
+
+if TYPE_CHECKING:
+    from opsdispatch.backends.vulkan.memory import Buffer
+    from opsdispatch.backends.vulkan.stream import Batch, Stream
+
+SUMMED_ROWS = 64  # in a piece of a plain sum, which one invocation walks
+
+
+class Targets(NamedTuple):
+    """The first three arguments of a shader that sums pieces, and how many pieces there are."""
+
+    addresses: tuple[int, int, int]
+    pieces: int
+
+
+def sum_variant(
+    dtype: torch.dtype, input_dtype: torch.dtype, indexed: bool = False, weighted: bool = False
+) -> Variant:
+    constants = PLAIN_THREADS, TYPES[dtype], TYPES[input_dtype], indexed, weighted
+    return Variant("segment_sum", constants)
+
+
+def add_rows(
+    batch: "Batch",
+    targets: Targets,
+    dtypes: tuple[torch.dtype, torch.dtype],
+    rows: Window,
+    width: int,
+    weights: int = 0,
+    heads: int = 1,
+) -> None:
+    """Dispatches kernels/segment_sum.comp. `dtypes` are those of the results and of the rows."""
+    variant = sum_variant(*dtypes, indexed=bool(rows.indices), weighted=bool(weights))
+    groups = ceil_div(targets.pieces * padded(width) // 4, PLAIN_THREADS)
+    addresses = *targets.addresses, *rows, weights
+    batch.dispatch(variant, groups, addresses, (targets.pieces, width, heads))
+
+
+class Reduction:
+    """Fills `out`, which has a row or a matrix for each segment, from the spans in order."""
+
+    def __init__(self, stream: "Stream", out: Tensor, piece_rows: int) -> None:
+        self._stream, self._out, self._piece_rows = stream, out, piece_rows
+        self._width: int = out.shape[1:-1].numel() * padded(out.shape[-1])
+        self._whole = stream.borrow(out)
+        self._carry: Buffer | None = None
+        self.segment_bytes = self._width * out.itemsize + pieces.PIECE_BYTES
+        # At worst a segment is one row longer than a piece, and has two partials.
+        self.position_bytes = ceil_div(2 * 4 * self._width + pieces.PIECE_BYTES, piece_rows)
+
+    @contextlib.contextmanager
+    def over(self, batch: "Batch", span: Span) -> Iterator[Targets]:
+        """The block dispatches the shader that sums each piece."""
+        cut = pieces.cut(span.ptr, self._piece_rows)
+        counts = np.bincount(cut.segment)
+        is_split = counts > 1
+        is_split[0] |= span.continues
+        is_split[-1] |= span.unfinished
+        results = self._results(batch, span)
+        if not is_split.any():
+            yield Targets((cut.upload(batch), results, 0), cut.total)
+            return
+
+        leaves_partial = is_split[cut.segment]
+        slots = leaves_partial.cumsum() - 1 + span.continues
+        cut = cut._replace(partial=np.where(leaves_partial, slots, NONE)).longest_first()
+        partial_bytes = 4 * self._width
+        partials = batch.scratch((int(slots[-1]) + 1) * partial_bytes)
+        if self._carry is None and span.unfinished:
+            self._carry = self._stream.scratch(partial_bytes)
+        if self._carry is not None and span.continues:
+            batch.copy(self._carry, partials, partial_bytes)
+        yield Targets((cut.upload(batch), results, partials.address), cut.total)
+
+        counts[0] += span.continues
+        (split,) = is_split.nonzero()
+        terms, to = counts[split], np.full_like(split, NONE)
+        if span.unfinished:
+            to[-1] = 0
+        totals = Pieces(terms.cumsum() - terms, terms, split, to)
+        carry = self._carry.address if self._carry else 0
+        targets = Targets((totals.upload(batch), results, carry), totals.total)
+        dtypes = self._out.dtype, torch.float32
+        add_rows(batch, targets, dtypes, Window(partials.address), self._width)
+
+    def _results(self, batch: "Batch", span: Span) -> int:
+        first, last = int(span.segments.start), span.segments.stop - span.unfinished
+        if self._whole:
+            return self._whole + first * self._width * self._out.itemsize
+        return batch.download(self._out[first:last])

@@ -1,0 +1,94 @@
+"""Opens devices at first use, lets one thread at a time use each, and closes them.
+
+Nothing here loads Vulkan until a kernel of this backend has been chosen.
+"""
+
+import atexit
+import collections
+import contextlib
+import os
+import threading
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
+
+import torch
+
+from opsdispatch.backends.vulkan import probe
+from opsdispatch.backends.vulkan.variant import Variant
+
+if TYPE_CHECKING:
+    from opsdispatch.backends.vulkan.gpu import Gpu
+    from opsdispatch.backends.vulkan.stream import Stream
+
+_open: dict[int, "Gpu"] = {}
+_locks: dict[int, threading.RLock] = collections.defaultdict(threading.RLock)
+_inherited: list["Gpu"] = []
+
+
+@contextlib.contextmanager
+def using(index: int) -> Iterator["Gpu"]:
+    from opsdispatch.backends.vulkan.api import VulkanError
+    from opsdispatch.backends.vulkan.gpu import Gpu
+
+    adapter = probe.adapters()[index]
+    with _locks[index]:
+        try:
+            if index not in _open:
+                _open[index] = Gpu(adapter)
+            yield _open[index]
+        except VulkanError as error:
+            if error.is_out_of_memory:
+                raise torch.OutOfMemoryError(f"{adapter.name}: {error}") from error
+            close(index)
+            what = "was lost" if error.is_device_lost else "failed"
+            raise RuntimeError(
+                f"{adapter.name} {what}, and the next call will open it afresh. {error}"
+            ) from error
+
+
+@contextlib.contextmanager
+def streaming(index: int) -> Iterator["Stream"]:
+    """One call's work. When the block ends, its results are on the host."""
+    from opsdispatch.backends.vulkan.stream import Stream
+
+    with using(index) as gpu:
+        stream = Stream(gpu)
+        try:
+            yield stream
+            stream.finish()
+        finally:
+            stream.release()
+
+
+def prepare(index: int, variants: Iterable[Variant]) -> None:
+    """Compiles while a failure can still make the selector choose another kernel."""
+    with using(index) as gpu:
+        for variant in variants:
+            gpu.pipelines[variant]
+
+
+def is_open(gpu: "Gpu") -> bool:
+    return gpu in _open.values()
+
+
+def close(index: int) -> None:
+    with _locks[index]:
+        if gpu := _open.pop(index, None):
+            gpu.close()
+
+
+@atexit.register
+def close_all() -> None:
+    for index in list(_open):
+        close(index)
+
+
+def _disown() -> None:
+    """A forked child may neither use its parent's devices nor destroy them."""
+    _inherited.extend(_open.values())
+    _open.clear()
+    _locks.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown)

@@ -1,0 +1,76 @@
+"""The ragged outer product and the bias gradient; see kernels/segment_outer.comp."""
+
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from opsdispatch.backends.vulkan import pieces, runtime, tiling
+from opsdispatch.backends.vulkan.reduction import SUMMED_ROWS, Reduction, add_rows
+from opsdispatch.backends.vulkan.rows import Rows
+from opsdispatch.backends.vulkan.variant import Variant, ceil_div
+from opsdispatch.plugin import Device, Problem, Run
+
+if TYPE_CHECKING:
+    from opsdispatch.backends.vulkan.stream import Stream
+
+PIECE_ROWS = 1024  # fewer cost more in partials; more leave a large GPU partly idle
+
+_RESULTS_PER_BATCH = 8
+
+
+def build(tier: str, problem: Problem, device: Device) -> Run:
+    chosen = tiling.choose(tier, problem, device)
+    k, tile = problem.k, chosen.tile
+    piece_rows = PIECE_ROWS * max(1, min(k, problem.n) // 256)
+
+    def variant(indexed: bool) -> Variant:
+        return chosen.variant("segment_outer", a_transposed=True, indexed=indexed)
+
+    def multiply(
+        stream: "Stream",
+        out: Tensor,
+        sums: Tensor | None,
+        inputs: Tensor,
+        grads: Tensor,
+        ptr: pieces.Integers,
+        order: Tensor | None,
+    ) -> None:
+        n = grads.shape[1]
+        tiles = ceil_div(k, tile.height) * ceil_div(n, tile.width)
+        lefts, rights = (
+            Rows(stream, rows, order, chosen.follows_index) for rows in (inputs, grads)
+        )
+        products = Reduction(stream, out, piece_rows) if k else None
+        totals = None if sums is None else Reduction(stream, sums, SUMMED_ROWS)
+        reductions = [each for each in (products, totals) if each]
+        position_bytes = lefts.position_bytes + rights.position_bytes
+        position_bytes += sum(each.position_bytes for each in reductions)
+        segment_bytes = sum(each.segment_bytes for each in reductions)
+        budget = stream.budget(_RESULTS_PER_BATCH * segment_bytes)
+        for span in pieces.spans(ptr, position_bytes, segment_bytes, budget):
+            with stream.batch() as batch:
+                left, right = lefts.read(batch, span.positions), rights.read(batch, span.positions)
+                if products:
+                    with products.over(batch, span) as targets:
+                        addresses = *targets.addresses, *left, *right
+                        indexed = bool(left.indices or right.indices)
+                        batch.dispatch(variant(indexed), targets.pieces * tiles, addresses, (k, n))
+                if totals:
+                    with totals.over(batch, span) as targets:
+                        add_rows(batch, targets, (problem.dtype, problem.dtype), right, n)
+
+    def run(
+        out: Tensor,
+        sums: Tensor | None,
+        inputs: Tensor,
+        grads: Tensor,
+        ptr: Tensor,
+        order: Tensor | None,
+    ) -> None:
+        with runtime.streaming(device.index) as stream:
+            for block in tiling.column_blocks(k, problem.n, stream.max_buffer_bytes):
+                part = None if sums is None else sums[:, block]
+                multiply(stream, out[..., block], part, inputs, grads[:, block], ptr.numpy(), order)
+
+    runtime.prepare(device.index, [variant(indexed=False)])
+    return run
