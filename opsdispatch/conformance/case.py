@@ -30,7 +30,14 @@ class Target:
         return self.kernel.op
 
     def problem(
-        self, *, k: int = 0, n: int = 0, rows: int = 0, segments: int = 0, flags: Iterable[str] = ()
+        self,
+        *,
+        k: int = 0,
+        n: int = 0,
+        heads: int = 1,
+        rows: int = 0,
+        segments: int = 0,
+        flags: Iterable[str] = (),
     ) -> Problem:
         """The problem that the core would pose for a call of these exact sizes."""
         return Problem(
@@ -39,6 +46,7 @@ class Target:
             dtype=self.dtype,
             k=k,
             n=n,
+            heads=heads,
             rows=1 << rows.bit_length(),
             segments=1 << segments.bit_length(),
             flags=frozenset([*flags, "tf32"] if self.tf32 else flags),

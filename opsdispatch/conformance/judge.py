@@ -50,6 +50,8 @@ def require_close(name: str, got: Tensor, truth: Truth, tf32: bool = False) -> N
 
 
 def require_equal(name: str, got: Tensor, expected: Tensor, when: str = "") -> None:
+    if torch.equal(got.flatten().view(torch.uint8), expected.flatten().view(torch.uint8)):
+        return
     right = same_bits(got, expected)
     if not right.all():
         at, place = _first_wrong(name, right)

@@ -9,7 +9,11 @@ from torch import Tensor
 from opsdispatch.conformance.case import Mismatch
 
 _GUARD_ELEMENTS = 1024
-_POISON = -7680  # exact in every dtype
+
+
+def _poison(dtype: torch.dtype) -> int:
+    """Exact in its dtype."""
+    return 90 if dtype.itemsize == 1 else -7680
 
 
 def same_bits(first: Tensor, second: Tensor) -> Tensor:
@@ -43,7 +47,7 @@ class Arena:
         return tensor
 
     def output(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        whole, inner = self._allocate(math.prod(shape), dtype, _POISON)
+        whole, inner = self._allocate(math.prod(shape), dtype, _poison(dtype))
         before, after = whole[: self._start], whole[-_GUARD_ELEMENTS:]
         self._constants.append((f"wrote before the start of {name}", before, before.clone()))
         self._constants.append((f"wrote past the end of {name}", after, after.clone()))
@@ -53,7 +57,8 @@ class Arena:
     def call(self, launch: Callable[[], None], *, nan_poison: bool = False) -> None:
         """Poisons the outputs, launches, and checks that nothing else has changed."""
         for output in self._outputs:
-            output.fill_(math.nan if nan_poison and output.is_floating_point() else _POISON)
+            takes_nan = nan_poison and output.is_floating_point()
+            output.fill_(math.nan if takes_nan else _poison(output.dtype))
         launch()
         for complaint, now, before in self._constants:
             if not torch.equal(now.view(torch.uint8), before.view(torch.uint8)):

@@ -1,4 +1,4 @@
-"""The ragged products in float64. They share no code with any backend."""
+"""The primitives in float64. They share no code with any backend."""
 
 from collections.abc import Iterator
 
@@ -46,3 +46,38 @@ def sums(grads: Tensor, ptr: Tensor, order: Tensor | None) -> Truth:
     """The truth of `segment_outer`'s second output."""
     value, magnitude, _ = outer(grads.new_ones(len(grads), 1), grads, ptr, order)
     return Truth(value[:, 0], magnitude[:, 0], ptr.diff().double()[:, None])
+
+
+def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Truth:
+    """The truth of one group of either grouped product."""
+    left, right = left.double(), right.double()
+    value, magnitude = left @ right, left.abs() @ right.abs()
+    if bias is not None:
+        value, magnitude = value + bias, magnitude + bias.abs()
+    return Truth(value, magnitude, left.shape[1])
+
+
+def column_sums(grads: Tensor) -> Truth:
+    """The truth of one group of `grouped_outer`'s second output."""
+    return Truth(grads.double().sum(0), grads.double().abs().sum(0), len(grads))
+
+
+def weighted_sum(inputs: Tensor, ptr: Tensor, index: Tensor | None, weight: Tensor | None) -> Truth:
+    """The truth of `segment_sum` where nothing is spoiled."""
+    terms = (inputs if index is None else inputs[index]).double()
+    if weight is not None:
+        terms = terms * weight.repeat_interleave(inputs.shape[1] // weight.shape[1], dim=1)
+    sizes = ptr.diff()
+    owners, zeros = torch.repeat_interleave(sizes), terms.new_zeros((len(sizes), inputs.shape[1]))
+    terms = terms[: len(owners)]
+    value, magnitude = zeros.index_add(0, owners, terms), zeros.index_add(0, owners, terms.abs())
+    return Truth(value, magnitude, sizes.double()[:, None])
+
+
+def gathered_dot(
+    left: Tensor, left_index: Tensor, right: Tensor, right_index: Tensor | None, heads: int
+) -> Truth:
+    """The truth of `gathered_dot`."""
+    terms = left.double()[left_index] * (right if right_index is None else right[right_index])
+    terms = terms.view(len(terms), heads, left.shape[1] // heads)
+    return Truth(terms.sum(2), terms.abs().sum(2), terms.shape[2])

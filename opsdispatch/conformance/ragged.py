@@ -1,8 +1,6 @@
 """The shapes and data that the two ragged products share."""
 
-import enum
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -11,17 +9,9 @@ import torch
 from torch import Tensor
 
 from opsdispatch.conformance.case import Case, Target
+from opsdispatch.conformance.data import Data
 from opsdispatch.conformance.memory import Arena
 from opsdispatch.plugin import Problem
-
-
-class Data(enum.Enum):
-    NORMAL = enum.auto()
-    POSITIVE = enum.auto()
-    """Rounding errors add up, where signs would cancel them."""
-    SCALED = enum.auto()
-    """Rows of very different sizes, so that a small one cannot hide behind the others."""
-    NON_FINITE = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -49,22 +39,6 @@ class RaggedCase(Case):
         if "order" not in self.flags:
             return ptr, None
         return ptr, arena.input("order", torch.randperm(self.rows, generator=random, device="cpu"))
-
-    def values(self, random: torch.Generator, dtype: torch.dtype, *shape: int) -> Tensor:
-        values = torch.empty(shape, dtype=torch.promote_types(dtype, torch.float32), device="cpu")
-        if self.data is Data.POSITIVE:
-            return values.uniform_(generator=random).to(dtype)
-        values.normal_(generator=random)
-        if self.data is Data.SCALED:
-            span = 4 if dtype == torch.float16 else 30
-            exponents = values.new_empty((*shape[:-1], 1)).uniform_(-span, span, generator=random)
-            values *= exponents.exp2()
-        if self.data is Data.NON_FINITE:
-            places = torch.randperm(values.numel(), generator=random, device="cpu")[:8]
-            special = [math.inf, -math.inf, math.nan, math.inf, -math.inf, math.inf, 0.0, 0.0]
-            values.view(-1)[places] = values.new_tensor(special)
-            values.view(-1)[::3].round_()  # exact in TF32, so a split of them has a zero part
-        return values.to(dtype)
 
 
 Ragged = TypeVar("Ragged", bound=RaggedCase)

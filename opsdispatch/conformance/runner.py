@@ -36,7 +36,10 @@ class Result:
 
 
 def _suite(op: str) -> ModuleType:
-    """Each primitive has a module of its name here, with its `CASES` and `DTYPES`."""
+    """Each primitive has a module of its name here, with its `CASES` and `DTYPES`.
+
+    It sets `FOLLOWS_TF32` if the core passes that flag.
+    """
     if op not in PRIMITIVES:
         raise ValueError(f"unknown op '{op}'; the known ones are {', '.join(PRIMITIVES)}")
     return importlib.import_module(f"opsdispatch.conformance.{op}")
@@ -91,8 +94,10 @@ def _targets_on(
     for kernel in backend.kernels:
         if op not in (None, kernel.op):
             continue
-        for dtype in _suite(kernel.op).DTYPES:
-            may_round = dtype == torch.float32 and where.type == "cuda"
+        suite = _suite(kernel.op)
+        follows_tf32 = getattr(suite, "FOLLOWS_TF32", False) and where.type == "cuda"
+        for dtype in suite.DTYPES:
+            may_round = follows_tf32 and dtype == torch.float32
             for tf32 in (False, True) if may_round else (False,):
                 yield Target(
                     backend=backend.name,

@@ -1,11 +1,9 @@
 """The cases of the ragged product."""
 
-import math
-
 from opsdispatch.conformance import oracle
 from opsdispatch.conformance.case import Target
-from opsdispatch.conformance.judge import require_close, require_equal
 from opsdispatch.conformance.memory import Arena
+from opsdispatch.conformance.outputs import check_outputs
 from opsdispatch.conformance.ragged import MIXED_SIZES, RaggedCase, leftover_rows, ragged_cases
 from opsdispatch.plugin import FLOAT_DTYPES, Run
 
@@ -15,18 +13,18 @@ class ProductCase(RaggedCase):
         arena, random = Arena(target.torch_device, self.misaligned), self.generator()
         dtype, segments, k, n = target.dtype, len(self.sizes), self.k, self.n
         ptr, order = self.plan(arena, random)
-        inputs = arena.input("inputs", self.values(random, dtype, self.rows, k))
+        inputs = arena.input("inputs", self.data.draw(random, dtype, self.rows, k))
         if "transposed" in self.flags:
-            other = arena.input("other", self.values(random, dtype, segments, n, k)).mT
+            other = arena.input("other", self.data.draw(random, dtype, segments, n, k)).mT
         else:
-            other = arena.input("other", self.values(random, dtype, segments, k, n))
+            other = arena.input("other", self.data.draw(random, dtype, segments, k, n))
         bias = None
         if "bias" in self.flags:
-            bias = arena.input("bias", self.values(random, dtype, segments, n))
+            bias = arena.input("bias", self.data.draw(random, dtype, segments, n))
         out = arena.output("out", (self.rows, n), dtype)
         truth = oracle.product(inputs, ptr, order, other, bias)
         leftover = leftover_rows(self, order)
-        filling = 0.0 if "zero_leftover" in self.flags else math.nan
+        filling = self.problem(target).leftover
         truth.value[leftover] = filling
 
         def launch() -> None:
@@ -34,16 +32,13 @@ class ProductCase(RaggedCase):
             if not target.kernel.fills_leftover:
                 out[leftover] = filling
 
-        arena.call(launch, nan_poison=True)
-        require_close("out", out, truth, target.tf32)
-        first = out.clone()
-        arena.call(launch)
-        require_equal("out", out, first, " on a second run")
+        check_outputs(arena, launch, [("out", out, truth)], target.tf32)
 
 
 _FUSED = ("order", "bias", "transposed")
 
 DTYPES = FLOAT_DTYPES
+FOLLOWS_TF32 = True
 CASES = [
     # The core skips a call that has nothing to write.
     *(case for case in ragged_cases(ProductCase, _FUSED) if case.rows and case.n),

@@ -4,8 +4,8 @@ import math
 
 from opsdispatch.conformance import oracle
 from opsdispatch.conformance.case import Target
-from opsdispatch.conformance.judge import require_close, require_equal
 from opsdispatch.conformance.memory import Arena
+from opsdispatch.conformance.outputs import check_outputs
 from opsdispatch.conformance.ragged import RaggedCase, leftover_rows, ragged_cases
 from opsdispatch.plugin import FLOAT_DTYPES, Run
 
@@ -15,7 +15,7 @@ class OuterCase(RaggedCase):
         arena, random = Arena(target.torch_device, self.misaligned), self.generator()
         dtype, segments = target.dtype, len(self.sizes)
         ptr, order = self.plan(arena, random)
-        operands = [self.values(random, dtype, self.rows, width) for width in (self.k, self.n)]
+        operands = [self.data.draw(random, dtype, self.rows, width) for width in (self.k, self.n)]
         for operand in operands:
             operand[leftover_rows(self, None if order is None else order.cpu())] = math.nan
         inputs, grads = arena.input("inputs", operands[0]), arena.input("grads", operands[1])
@@ -29,16 +29,11 @@ class OuterCase(RaggedCase):
         def launch() -> None:
             run(out, sums, inputs, grads, ptr, order)
 
-        arena.call(launch, nan_poison=True)
-        for name, output, truth in outputs:
-            require_close(name, output, truth, target.tf32)
-        firsts = [output.clone() for _, output, _ in outputs]
-        arena.call(launch)
-        for (name, output, _), first in zip(outputs, firsts, strict=True):
-            require_equal(name, output, first, " on a second run")
+        check_outputs(arena, launch, outputs, target.tf32)
 
 
 DTYPES = FLOAT_DTYPES
+FOLLOWS_TF32 = True
 CASES = [
     case
     for case in ragged_cases(OuterCase, ("order", "bias"))
