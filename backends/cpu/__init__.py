@@ -2,16 +2,28 @@
 
 import functools
 
-from opsdispatch.backends.cpu import library, plans, segment_matmul, segment_outer
+from opsdispatch.backends.cpu import (
+    gathered_dot,
+    library,
+    plans,
+    segment_matmul,
+    segment_outer,
+    segment_sum,
+)
 from opsdispatch.backends.cpu.probe import probe
 from opsdispatch.plugin import API_VERSION, FLOAT_DTYPES, Backend, Kernel, Run, hookimpl
 
 # Each build's rank, and the features that it needs.
 _BUILDS = {"avx512": (80, ["avx512"]), "avx2": (70, ["avx2"]), "portable": (50, [])}
 
-_VECTOR_OPS = {"segment_matmul": segment_matmul.bind, "segment_outer": segment_outer.bind}
+_VECTOR_OPS = {
+    "segment_matmul": segment_matmul.bind,
+    "segment_outer": segment_outer.bind,
+    "segment_sum": segment_sum.bind,
+    "gathered_dot": gathered_dot.bind,
+}
 _LIBRARY_OPS: list[Run] = [library.segment_matmul, library.segment_outer]
-_SCALAR_OPS: list[Run] = [plans.check_ptr, plans.group_by_key]
+_SCALAR_OPS: list[Run] = [plans.check_ptr, plans.check_index, plans.group_by_key]
 
 
 @hookimpl

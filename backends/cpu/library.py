@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from opsdispatch.plugin import Device, Problem
+from opsdispatch.plugin import Device, Problem, sum_dtype
 
 DTYPES = (torch.float64, torch.float32, torch.bfloat16)
 
@@ -81,4 +81,4 @@ def segment_outer(
         rows = _rows(grads, order, span)
         torch.mm(_rows(inputs, order, span).T, rows, out=out[segment])
         if sums is not None:
-            sums[segment] = rows.sum(0, dtype=torch.promote_types(rows.dtype, torch.float32))
+            sums[segment] = rows.sum(0, dtype=sum_dtype(rows.dtype))

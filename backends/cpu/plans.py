@@ -1,4 +1,4 @@
-"""Checking offsets and grouping by key; see kernels/plans.c."""
+"""Checking offsets and indices, and grouping by key; see kernels/plans.c."""
 
 import torch
 from torch import Tensor
@@ -10,6 +10,23 @@ def check_ptr(out: Tensor, ptr: Tensor, rows: int, fault: Tensor, site: int) -> 
     threads = 1
     extension().check_ptr(
         threads, out.data_ptr(), ptr.data_ptr(), ptr.numel(), rows, fault.data_ptr(), site
+    )
+
+
+def check_index(
+    out: Tensor, spoiled: Tensor, index: Tensor, ptr: Tensor, rows: int, fault: Tensor, site: int
+) -> None:
+    extension().check_index(
+        torch.get_num_threads(),
+        out.data_ptr(),
+        spoiled.data_ptr(),
+        index.data_ptr(),
+        ptr.data_ptr(),
+        index.numel(),
+        ptr.numel() - 1,
+        rows,
+        fault.data_ptr(),
+        site,
     )
 
 

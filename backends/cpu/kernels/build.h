@@ -45,8 +45,10 @@ PRAGMA(GCC target(TARGET))
 #endif
 #endif
 
+#include "gathered_dot.h"
 #include "segment_matmul.h"
 #include "segment_outer.h"
+#include "segment_sum.h"
 
 #if defined(TARGET) && defined(__clang__)
 #pragma clang attribute pop

@@ -10,11 +10,14 @@
 /* The ops that are compiled for each instruction set, and how many arguments each takes. */
 #define VECTOR_OPS(OP)     \
     OP(segment_matmul, 10) \
-    OP(segment_outer, 9)
+    OP(segment_outer, 9)   \
+    OP(segment_sum, 9)     \
+    OP(gathered_dot, 8)
 
 /* Likewise for those that are compiled once. */
 #define SCALAR_OPS(OP) \
     OP(check_ptr, 6)   \
+    OP(check_index, 9) \
     OP(group_by_key, 7)
 
 enum { MAX_ARGUMENTS = 16, CACHE_LINE = 64 };

@@ -5,7 +5,6 @@
 
 #if REAL_BYTES == 4
 
-typedef uint32_t words __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint16_t halves __attribute__((vector_size(VECTOR_BYTES / 2)));
 
 enum { FLOAT_INFINITY = 0x7f800000, FLOAT_MAGNITUDE = 0x7fffffff, BFLOAT16_NAN = 0x7fc0 };
@@ -71,6 +70,16 @@ INLINE halves to_float16(vec value) {
 }
 
 #endif
+#endif
+
+/* Calls an inline function with the dtype first, as a constant, so its loops do not test it. */
+#if REAL_BYTES == 8
+#define WITH_CONSTANT_DTYPE(dtype, function, ...) function(FLOAT64, __VA_ARGS__)
+#else
+#define WITH_CONSTANT_DTYPE(dtype, function, ...)           \
+    ((dtype) == FLOAT32   ? function(FLOAT32, __VA_ARGS__)  \
+     : (dtype) == FLOAT16 ? function(FLOAT16, __VA_ARGS__)  \
+                          : function(BFLOAT16, __VA_ARGS__))
 #endif
 
 /* Loads `count` elements, from 1 to LANES. The other lanes are 0. */

@@ -5,6 +5,7 @@
  * on the sizes alone, so neither timing nor the number of threads can change the bits. */
 #pragma once
 
+#include "convert.h"
 #include "memory.h"
 
 enum { WHOLE = -1 };
@@ -54,4 +55,19 @@ static enum status cut_into_pieces(struct pieces *pieces, const int64_t *ptr, in
         list[pieces->count++] = (struct piece){first, segment, start, ptr[segment], WHOLE};
     }
     return DONE;
+}
+
+/* Adds up, in double, `parts` rows of `count` partial results that are `stride` elements apart. */
+static void add_parts(enum dtype dtype, char *out, const real *partials, int64_t parts,
+                      int64_t stride, int64_t count) {
+    typedef double wide_vec __attribute__((vector_size(LANES * sizeof(double))));
+    for (int64_t column = 0; column < count; column += LANES) {
+        int64_t lanes = min(LANES, count - column);
+        wide_vec total = {0};
+        for (int64_t part = 0; part < parts; part++) {
+            vec terms = load_as(REAL_DTYPE, (const char *)partials, part * stride + column, lanes);
+            total += __builtin_convertvector(terms, wide_vec);
+        }
+        store_as(dtype, out, column, __builtin_convertvector(total, vec), lanes);
+    }
 }

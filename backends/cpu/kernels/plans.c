@@ -1,4 +1,4 @@
-/* Checking offsets, and grouping by key.
+/* Checking offsets and indices, and grouping by key.
  *
  * Grouping is a counting sort. The keys are cut into one part for each thread, every part counts
  * its own keys, a running sum turns the counts into cursors, and every part then places its own
@@ -40,6 +40,52 @@ enum status check_ptr(const struct call *call) {
         return DONE;
     memset(out, 0, entries * sizeof *out);
     return DONE;
+}
+
+struct index_check {
+    int64_t *out;
+    const int64_t *index;
+    int64_t positions, rows;
+    bool *faulty; /* for each part */
+};
+
+static void copy_index_part(const void *shared, int64_t part, void *scratch) {
+    const struct index_check job = *(const struct index_check *)shared;
+    int64_t start = part * KEYS_PER_PART, end = min(job.positions, start + KEYS_PER_PART);
+    /* The copy is what gets checked, by sign bits alone so that the loop needs no branch. */
+    memcpy(job.out + start, job.index + start, (end - start) * sizeof *job.out);
+    uint64_t signs = 0;
+    for (int64_t position = start; position < end; position++)
+        signs |= job.out[position] | (job.rows - 1 - (uint64_t)job.out[position]);
+    job.faulty[part] = signs >> 63;
+}
+
+enum status check_index(const struct call *call) {
+    const int64_t *argument = call->arguments, *ptr = address(argument[3]);
+    int64_t *out = address(argument[0]), *fault = address(argument[7]);
+    bool *spoiled = address(argument[1]);
+    int64_t positions = argument[4], segments = argument[5], rows = argument[6], site = argument[8];
+
+    int64_t parts = divide_up(positions, KEYS_PER_PART);
+    struct index_check job = {out, address(argument[2]), positions, rows, allocate(parts, 1)};
+    if (!job.faulty) return OUT_OF_MEMORY;
+    prefer_huge_pages(out, positions * sizeof *out);
+    int64_t threads = useful_threads(call, (double)MOVE_COST * positions);
+    enum status status = run_tasks(copy_index_part, &job, parts, threads, 0);
+    bool faulty = status == DONE && memchr(job.faulty, true, parts);
+    free(job.faulty);
+
+    bool covered = ptr[segments] == positions;
+    if (segments) memset(spoiled, !covered, segments);
+    for (int64_t position = 0, segment = 0; faulty && position < positions; position++) {
+        if ((uint64_t)out[position] < (uint64_t)rows) continue;
+        report(fault, site, RANGE, out, position, rows);
+        out[position] = 0;
+        if (!covered) continue;
+        while (ptr[segment + 1] <= position) segment++;
+        spoiled[segment] = true;
+    }
+    return status;
 }
 
 struct grouping {

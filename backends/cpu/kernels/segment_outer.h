@@ -192,23 +192,14 @@ static void outer_task(const void *shared, int64_t task, void *scratch) {
 }
 
 static void add_parts_task(const void *shared, int64_t task, void *scratch) {
-    typedef double wide_vec __attribute__((vector_size(LANES * sizeof(double))));
     const struct outer *job = shared;
     int64_t bands = divide_up(job->height, OUTER_ADDED_ROWS);
     const struct long_segment *whole = &job->pieces.long_segments[task / bands];
     struct span band = nth_block(task % bands, OUTER_ADDED_ROWS, job->height);
     for (int64_t row = band.start; row < band.start + band.count; row++)
-        for (int64_t column = 0; column < job->n; column += LANES) {
-            int64_t lanes = min(LANES, job->n - column);
-            wide_vec total = {0};
-            for (int64_t part = 0; part < whole->slots; part++) {
-                const char *partial = (const char *)partial_row(job, whole->first_slot + part, row);
-                vec terms = load_as(REAL_DTYPE, partial, column, lanes);
-                total += __builtin_convertvector(terms, wide_vec);
-            }
-            store_as(job->dtype, result_row(job, whole->segment, row), column,
-                     __builtin_convertvector(total, vec), lanes);
-        }
+        add_parts(job->dtype, result_row(job, whole->segment, row),
+                  partial_row(job, whole->first_slot, row), whole->slots, job->height * job->n,
+                  job->n);
 }
 
 static enum status run_outer(struct outer *job, int64_t threads) {

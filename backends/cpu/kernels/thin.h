@@ -14,14 +14,6 @@ INLINE bool is_thin(int64_t depth, int64_t width) {
     return width <= THIN_WIDTH && width * (depth / LANES + LANE_SUM_COST) < depth / 2;
 }
 
-INLINE real sum_lanes(vec value) {
-    real lanes[LANES];
-    store(lanes, value);
-    UNROLLED for (int half = LANES / 2; half > 0; half /= 2)
-        UNROLLED for (int lane = 0; lane < half; lane++) lanes[lane] += lanes[lane + half];
-    return lanes[0];
-}
-
 /* Stores each column contiguously, padded with zeros to whole vectors. Steps are in elements. */
 static void pack_thin(struct panels columns, enum dtype dtype, const char *from, int64_t row_step,
                       int64_t column_step) {

@@ -72,6 +72,57 @@ INLINE void store_first(real *to, vec value, int64_t count) {
 
 #endif
 
+/* A vector as 32-bit words, whatever `real` is. */
+typedef uint32_t words __attribute__((vector_size(VECTOR_BYTES)));
+
+enum { LANE_WORDS = REAL_BYTES / 4 };
+
+/* Clears all but the last `count` lanes, even where they hold a NaN. */
+INLINE vec keep_last(vec value, int64_t count) {
+    typedef int32_t signed_words __attribute__((vector_size(VECTOR_BYTES)));
+    signed_words lanes;
+    UNROLLED for (int word = 0; word < LANES * LANE_WORDS; word++) lanes[word] = word / LANE_WORDS;
+    return (vec)((signed_words)value & (lanes >= (int32_t)(LANES - count)));
+}
+
+/* For each lane of a result, the lane that it is taken from. */
+typedef words lane_map;
+
+INLINE void set_source_lane(lane_map *map, int lane, int source) {
+    UNROLLED for (int word = 0; word < LANE_WORDS; word++)
+        (*map)[lane * LANE_WORDS + word] = source * LANE_WORDS + word;
+}
+
+INLINE vec permute(vec value, lane_map map) {
+#if defined(TARGET_AVX512)
+    return (vec)_mm512_permutexvar_ps((__m512i)map, (__m512)value);
+#elif defined(TARGET_AVX2)
+    return (vec)_mm256_permutevar8x32_ps((__m256)value, (__m256i)map);
+#else
+    vec result;
+    UNROLLED for (int lane = 0; lane < LANES; lane++)
+        result[lane] = value[map[lane * LANE_WORDS] / LANE_WORDS];
+    return result;
+#endif
+}
+
+INLINE real sum_lanes(vec value) {
+    typedef real narrowest __attribute__((vector_size(16)));
+    union {
+        vec whole;
+        narrowest parts[VECTOR_BYTES / 16];
+    } split = {value};
+    UNROLLED for (int half = VECTOR_BYTES / 32; half > 0; half /= 2)
+        UNROLLED for (int part = 0; part < half; part++)
+            split.parts[part] += split.parts[part + half];
+    narrowest sum = split.parts[0];
+#if REAL_BYTES == 8
+    return sum[0] + sum[1];
+#else
+    return (sum[0] + sum[2]) + (sum[1] + sum[3]);
+#endif
+}
+
 /* Starts to bring memory into the second-level cache. Any address is safe. */
 INLINE void prefetch_line(uintptr_t line) { __builtin_prefetch((const void *)line, 0, 2); }
 

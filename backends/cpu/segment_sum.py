@@ -1,0 +1,35 @@
+"""The sum of gathered rows; see kernels/segment_sum.h."""
+
+import torch
+from torch import Tensor
+
+from opsdispatch.backends.cpu.runtime import address, vector_entry
+from opsdispatch.plugin import Device, Problem, Run
+
+
+def bind(build: str, problem: Problem, device: Device) -> Run:
+    entry = vector_entry(build, problem)
+    width, heads = problem.n, problem.heads
+
+    def run(
+        out: Tensor,
+        inputs: Tensor,
+        ptr: Tensor,
+        index: Tensor | None,
+        weight: Tensor | None,
+        spoiled: Tensor | None,
+    ) -> None:
+        entry(
+            torch.get_num_threads(),
+            out.data_ptr(),
+            inputs.data_ptr(),
+            ptr.data_ptr(),
+            address(index),
+            address(weight),
+            ptr.numel() - 1,
+            inputs.shape[0],
+            width,
+            heads,
+        )
+
+    return run
