@@ -4,6 +4,7 @@ import functools
 
 from opsdispatch.backends.cpu import (
     gathered_dot,
+    grouped,
     library,
     plans,
     segment_matmul,
@@ -19,10 +20,17 @@ _BUILDS = {"avx512": (80, ["avx512"]), "avx2": (70, ["avx2"]), "portable": (50, 
 _VECTOR_OPS = {
     "segment_matmul": segment_matmul.bind,
     "segment_outer": segment_outer.bind,
+    "grouped_matmul": grouped.bind_matmul,
+    "grouped_outer": grouped.bind_outer,
     "segment_sum": segment_sum.bind,
     "gathered_dot": gathered_dot.bind,
 }
-_LIBRARY_OPS: list[Run] = [library.segment_matmul, library.segment_outer]
+_LIBRARY_OPS: list[Run] = [
+    library.segment_matmul,
+    library.segment_outer,
+    library.grouped_matmul,
+    library.grouped_outer,
+]
 _SCALAR_OPS: list[Run] = [plans.check_ptr, plans.check_index, plans.group_by_key]
 
 

@@ -1,4 +1,4 @@
-"""Both products as one `torch.mm` for each segment, for the problems where that is the fastest.
+"""The products as one `torch.mm` for each segment or group, where that is the fastest.
 
 The BLAS wins on very wide matrices. And the C kernels widen bfloat16 to float32, so where the
 processor multiplies it directly, oneDNN wins once the segments are large enough to hide a call.
@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from opsdispatch.backends.cpu.grouped import Tensors
 from opsdispatch.plugin import Device, Problem, sum_dtype
 
 DTYPES = (torch.float64, torch.float32, torch.bfloat16)
@@ -32,7 +33,7 @@ def should_not(problem: Problem, device: Device) -> Iterator[str]:
         if gathers:
             yield "would copy the rows into order"
         width = _MIN_WIDTH
-        rows = _MIN_SUMMED_ROWS if problem.op == "segment_outer" else 0
+        rows = _MIN_SUMMED_ROWS if problem.op in ("segment_outer", "grouped_outer") else 0
     if min(problem.k, problem.n) < width:
         yield f"is slower for rows under {width} wide"
     elif problem.rows < rows * problem.segments:
@@ -47,6 +48,20 @@ def _rows(tensor: Tensor, order: Tensor | None, span: slice) -> Tensor:
     return tensor[span] if order is None else tensor.index_select(0, order[span])
 
 
+def _multiply(out: Tensor, rows: Tensor, other: Tensor, bias: Tensor | None) -> None:
+    # With `out`, autocast leaves the calls alone.
+    if bias is None:
+        torch.mm(rows, other, out=out)
+    else:
+        torch.addmm(bias, rows, other, out=out)
+
+
+def _outer(out: Tensor, total: Tensor | None, inputs: Tensor, grads: Tensor) -> None:
+    torch.mm(inputs.T, grads, out=out)
+    if total is not None:
+        total.copy_(grads.sum(0, dtype=sum_dtype(grads.dtype)))
+
+
 def segment_matmul(
     out: Tensor,
     inputs: Tensor,
@@ -59,12 +74,8 @@ def segment_matmul(
         if span.start == span.stop:
             continue
         rows = _rows(inputs, order, span)
-        # With `out`, autocast leaves the calls alone.
         product = out[span] if order is None else out.new_empty(len(rows), out.shape[1])
-        if bias is None:
-            torch.mm(rows, other[segment], out=product)
-        else:
-            torch.addmm(bias[segment], rows, other[segment], out=product)
+        _multiply(product, rows, other[segment], None if bias is None else bias[segment])
         if order is not None:
             out.index_copy_(0, order[span], product)
 
@@ -78,7 +89,15 @@ def segment_outer(
     order: Tensor | None,
 ) -> None:
     for segment, span in _spans(ptr):
-        rows = _rows(grads, order, span)
-        torch.mm(_rows(inputs, order, span).T, rows, out=out[segment])
-        if sums is not None:
-            sums[segment] = rows.sum(0, dtype=sum_dtype(rows.dtype))
+        total = None if sums is None else sums[segment]
+        _outer(out[segment], total, _rows(inputs, order, span), _rows(grads, order, span))
+
+
+def grouped_matmul(outs: Tensors, inputs: Tensors, others: Tensors, biases: Tensors | None) -> None:
+    for group, (out, rows, other) in enumerate(zip(outs, inputs, others, strict=True)):
+        _multiply(out, rows, other, None if biases is None else biases[group])
+
+
+def grouped_outer(outs: Tensors, sums: Tensors | None, inputs: Tensors, grads: Tensors) -> None:
+    for group, (out, left, right) in enumerate(zip(outs, inputs, grads, strict=True)):
+        _outer(out, None if sums is None else sums[group], left, right)

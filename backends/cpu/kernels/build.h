@@ -46,6 +46,7 @@ PRAGMA(GCC target(TARGET))
 #endif
 
 #include "gathered_dot.h"
+#include "grouped.h"
 #include "segment_matmul.h"
 #include "segment_outer.h"
 #include "segment_sum.h"

@@ -11,6 +11,8 @@
 #define VECTOR_OPS(OP)     \
     OP(segment_matmul, 10) \
     OP(segment_outer, 9)   \
+    OP(grouped_matmul, 3)  \
+    OP(grouped_outer, 2)   \
     OP(segment_sum, 9)     \
     OP(gathered_dot, 8)
 

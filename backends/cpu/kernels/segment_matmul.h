@@ -23,7 +23,9 @@ struct product {
     const char *other, *bias;
     const int64_t *ptr;
     int64_t segments, k, n;
-    bool transposed, thin;
+    bool transposed;
+    /* The rest is set by `cut_product`. */
+    bool thin;
     int64_t task_rows, block_depth, block_width, column_blocks;
 };
 
@@ -133,6 +135,31 @@ static void product_task(const void *shared, int64_t task, void *scratch) {
     }
 }
 
+static double product_work(const struct product *job) {
+    double rows = job->ptr[job->segments], weight_size = (double)job->k * job->n;
+    double weights = min(job->ptr[job->segments], job->segments);
+    return rows * weight_size + MOVE_COST * (rows * (job->k + job->n) + weights * weight_size);
+}
+
+INLINE int64_t wanted_product_tasks(int64_t threads) {
+    return threads == 1 ? 1 : threads * PRODUCT_TASKS_PER_THREAD;
+}
+
+/* Chooses the sizes of blocks and tasks, and returns the number of tasks. */
+static int64_t cut_product(struct product *job, int64_t wanted_tasks) {
+    int64_t rows = job->ptr[job->segments];
+    if (rows == 0 || job->n == 0) return 0;
+    job->thin = is_thin(job->k, job->n);
+    job->block_depth = block_size(job->k, PRODUCT_DEPTH, LANES);
+    job->block_width = block_size(job->n, PRODUCT_WIDTH, PANEL_WIDTH);
+    job->column_blocks = divide_up(job->n, job->block_width);
+    int64_t runs = divide_up(wanted_tasks, job->column_blocks);
+    /* Cutting between segments packs nothing twice, so short segments allow short tasks. */
+    int64_t fewest_rows = min(PRODUCT_MIN_ROWS, divide_up(rows, job->segments));
+    job->task_rows = min(PRODUCT_MAX_ROWS, max(fewest_rows, divide_up(rows, runs)));
+    return divide_up(rows, job->task_rows) * job->column_blocks;
+}
+
 static enum status segment_matmul(const struct call *call) {
     const int64_t *argument = call->arguments, *order = address(argument[3]);
     int64_t k = argument[7], n = argument[8];
@@ -147,24 +174,11 @@ static enum status segment_matmul(const struct call *call) {
         .k = k,
         .n = n,
         .transposed = argument[9],
-        .thin = is_thin(k, n),
-        .block_depth = block_size(k, PRODUCT_DEPTH, LANES),
-        .block_width = block_size(n, PRODUCT_WIDTH, PANEL_WIDTH),
     };
-    int64_t rows = job.ptr[job.segments];
-    if (rows == 0 || n == 0) return DONE;
-    double moved = (double)rows * (k + n) + (double)min(rows, job.segments) * k * n;
-    int64_t threads = useful_threads(call, (double)rows * k * n + MOVE_COST * moved);
-
-    job.column_blocks = divide_up(n, job.block_width);
-    int64_t wanted_tasks = threads == 1 ? 1 : threads * PRODUCT_TASKS_PER_THREAD;
-    int64_t runs = divide_up(wanted_tasks, job.column_blocks);
-    /* Cutting between segments packs nothing twice, so short segments allow short tasks. */
-    int64_t fewest_rows = min(PRODUCT_MIN_ROWS, divide_up(rows, job.segments));
-    job.task_rows = min(PRODUCT_MAX_ROWS, max(fewest_rows, divide_up(rows, runs)));
-
-    enum status status = prepare_for_scatter(job.out.data, rows * job.out.stride, threads);
+    int64_t threads = useful_threads(call, product_work(&job));
+    int64_t tasks = cut_product(&job, wanted_product_tasks(threads));
+    enum status status =
+        prepare_for_scatter(job.out.data, job.ptr[job.segments] * job.out.stride, threads);
     if (status != DONE) return status;
-    int64_t tasks = divide_up(rows, job.task_rows) * job.column_blocks;
     return run_tasks(product_task, &job, tasks, threads, product_scratch_bytes(&job));
 }

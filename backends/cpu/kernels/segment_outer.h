@@ -30,6 +30,7 @@ struct outer {
     struct rows inputs, grads;
     const int64_t *ptr;
     int64_t segments, k, n;
+    /* The rest is set by `cut_outer`. */
     int64_t height; /* k, and one more for the sums */
     int64_t block_height, block_width, row_blocks, column_blocks;
     struct pieces pieces;
@@ -202,25 +203,54 @@ static void add_parts_task(const void *shared, int64_t task, void *scratch) {
                   job->n);
 }
 
-static enum status run_outer(struct outer *job, int64_t threads) {
-    int64_t result_size = job->height * job->n;
-    job->partials = allocate(job->pieces.slots, result_size * REAL_BYTES);
-    if (!job->partials) return OUT_OF_MEMORY;
-    prefer_huge_pages(job->partials, job->pieces.slots * result_size * REAL_BYTES);
-    int64_t tasks = job->pieces.count * job->row_blocks * job->column_blocks;
+INLINE int64_t outer_cost(const struct outer *job) {
+    return job->ptr[job->segments] + job->segments * OUTER_SEGMENT_COST;
+}
+
+static double outer_work(const struct outer *job) {
+    return outer_cost(job) * ((double)job->k * job->n + MOVE_COST * (job->k + job->n));
+}
+
+/* Chooses the blocks and the pieces. Even if it fails, `release_outer` must follow. */
+static enum status cut_outer(struct outer *job, int64_t wanted_tasks) {
+    job->height = job->k + (job->sums != NULL);
+    if (job->height == 0 || job->n == 0) return DONE;
+    job->block_height = block_size(job->height, OUTER_HEIGHT, TILE_ROWS);
+    job->block_width = block_size(job->n, OUTER_WIDTH, PANEL_WIDTH);
+    job->row_blocks = divide_up(job->height, job->block_height);
+    job->column_blocks = divide_up(job->n, job->block_width);
+
+    int64_t wanted_pieces = divide_up(wanted_tasks, job->row_blocks * job->column_blocks);
+    /* Keeps the partial results smaller than the rows that they are made from. */
+    int64_t fewest_rows = max(OUTER_MIN_ROWS, 4 * min(job->k, job->n));
+    int64_t piece_cost = max(fewest_rows, min(OUTER_MAX_ROWS, outer_cost(job) / wanted_pieces));
     enum status status =
-        prepare_for_scatter(job->out, job->segments * job->k * job->grads.stride, threads);
-    if (status == DONE)
-        status = run_tasks(outer_task, job, tasks, threads, outer_scratch_bytes(job));
-    tasks = job->pieces.long_count * divide_up(job->height, OUTER_ADDED_ROWS);
-    if (status == DONE) status = run_tasks(add_parts_task, job, tasks, threads, 0);
+        cut_into_pieces(&job->pieces, job->ptr, job->segments, piece_cost, OUTER_SEGMENT_COST);
+    if (status != DONE || job->pieces.slots == 0) return status;
+
+    int64_t result_bytes = job->height * job->n * REAL_BYTES;
+    job->partials = allocate(job->pieces.slots, result_bytes);
+    if (!job->partials) return OUT_OF_MEMORY;
+    prefer_huge_pages(job->partials, job->pieces.slots * result_bytes);
+    return DONE;
+}
+
+static void release_outer(struct outer *job) {
     free(job->partials);
-    return status;
+    free(job->pieces.list);
+}
+
+INLINE int64_t outer_tasks(const struct outer *job) {
+    return job->pieces.count * job->row_blocks * job->column_blocks;
+}
+
+INLINE int64_t add_parts_tasks(const struct outer *job) {
+    return job->pieces.long_count * divide_up(job->height, OUTER_ADDED_ROWS);
 }
 
 static enum status segment_outer(const struct call *call) {
     const int64_t *argument = call->arguments, *order = address(argument[5]);
-    int64_t k = argument[7], n = argument[8], height = k + (argument[1] != 0);
+    int64_t k = argument[7], n = argument[8];
     struct outer job = {
         .dtype = call->dtype,
         .out = address(argument[0]),
@@ -231,24 +261,14 @@ static enum status segment_outer(const struct call *call) {
         .segments = argument[6],
         .k = k,
         .n = n,
-        .height = height,
-        .block_height = block_size(height, OUTER_HEIGHT, TILE_ROWS),
-        .block_width = block_size(n, OUTER_WIDTH, PANEL_WIDTH),
     };
-    if (height == 0 || n == 0) return DONE;
-    job.row_blocks = divide_up(height, job.block_height);
-    job.column_blocks = divide_up(n, job.block_width);
-
-    int64_t cost = job.ptr[job.segments] + job.segments * OUTER_SEGMENT_COST;
-    int64_t piece_cost = cost / divide_up(OUTER_TASKS, job.row_blocks * job.column_blocks);
-    /* Keeps the partial results smaller than the rows that they are made from. */
-    int64_t fewest_rows = max(OUTER_MIN_ROWS, 4 * min(k, n));
-    piece_cost = max(fewest_rows, min(OUTER_MAX_ROWS, piece_cost));
-    enum status status =
-        cut_into_pieces(&job.pieces, job.ptr, job.segments, piece_cost, OUTER_SEGMENT_COST);
-    if (status != DONE) return status;
-    double row_work = (double)height * n + MOVE_COST * (k + n);
-    status = run_outer(&job, useful_threads(call, cost * row_work));
-    free(job.pieces.list);
+    int64_t threads = useful_threads(call, outer_work(&job));
+    enum status status = cut_outer(&job, OUTER_TASKS);
+    if (status == DONE)
+        status = prepare_for_scatter(job.out, job.segments * k * job.grads.stride, threads);
+    if (status == DONE)
+        status = run_tasks(outer_task, &job, outer_tasks(&job), threads, outer_scratch_bytes(&job));
+    if (status == DONE) status = run_tasks(add_parts_task, &job, add_parts_tasks(&job), threads, 0);
+    release_outer(&job);
     return status;
 }
