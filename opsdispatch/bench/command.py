@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from opsdispatch.bench import report
+from opsdispatch.bench import graphs, report
 from opsdispatch.bench.comparison import Settings
 from opsdispatch.bench.workloads import PRECISIONS
 
 # Each is a module of this package with `run(settings: Settings) -> Iterator[Comparison]`.
-SUITES = ("forward", "gradient", "layer", "first-step")
+SUITES = ("forward", "gradient", "layer", "first-step", "gather", "rgcn", "hgt")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -32,6 +32,12 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     add("--width", type=_width, action="append", help="in place of a suite's widths; repeatable")
     add("--precision", choices=PRECISIONS, action="append", help="likewise for its precisions")
     add("--seconds", type=float, help="timing for each row (1 on a CPU, 0.1 on a GPU)")
+    add(
+        "--graph",
+        type=_graph,
+        metavar="FILE",
+        help="tab-separated triples, gzipped or not, for gather, rgcn and hgt (a synthetic graph)",
+    )
     parser.set_defaults(run=run)
 
 
@@ -43,6 +49,7 @@ def run(arguments: argparse.Namespace) -> int:
         budget=arguments.seconds or (1.0 if device.type == "cpu" else 0.1),
         widths=arguments.width or (),
         precisions=[PRECISIONS[name] for name in arguments.precision or ()],
+        graph=arguments.graph,
     )
     results: dict[str, Any] = {"machine": report.machine(device), "comparisons": []}
     _save(results, arguments.json)  # a bad path fails now, not after the measuring
@@ -74,6 +81,13 @@ def _suite(name: str) -> str:
     if name not in SUITES:
         raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(SUITES)}")
     return name
+
+
+def _graph(name: str) -> graphs.Graph:
+    try:
+        return graphs.read(Path(name))
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
 
 
 def _width(text: str) -> int:

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from opsdispatch import explain
 from opsdispatch.bench import oracle
+from opsdispatch.bench.graphs import Graph
+from opsdispatch.bench.memory import peak_bytes
 from opsdispatch.bench.timing import Timing, interleave, time_batch
 from opsdispatch.bench.workloads import Precision, usual_precisions
 
@@ -22,6 +24,7 @@ class Settings:
     budget: float  # seconds of timing for each contender
     widths: Sequence[int] = ()  # empty: the suite's own
     precisions: Sequence[Precision] = ()
+    graph: Graph | None = None  # None: a synthetic one
 
     def sweep(
         self, widths: Sequence[int], precisions: Sequence[Precision] = ()
@@ -35,8 +38,8 @@ class Settings:
 class Case:
     workload: str
     precision: Precision
-    k: int
-    n: int
+    k: int | None = None  # None where it differs from group to group
+    n: int | None = None
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,7 @@ class Contender:
     # Asked for only after the first call, which it would otherwise warm up. None for a baseline
     # that computes something else.
     expected: Callable[[], Tensor | Sequence[Tensor]] | None
+    error: Callable[[Sequence[Tensor], Sequence[Tensor]], float] = oracle.worst_error
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,7 @@ class Row:
     kernels: Sequence[str]  # each `backend/kernel` that ran; empty for a peer
     error: float | None
     timing: Timing | None  # None if the result was wrong
+    peak_bytes: int | None = None  # of the first call, which builds any plan
 
 
 @dataclass(frozen=True)
@@ -61,6 +66,12 @@ class Comparison:
     case: Case
     rows: Sequence[Row]  # the first is the baseline
     floor: float | None = None
+    plain_torch: Sequence[str] = ()  # the rows that are rival ways to write one baseline
+
+    @property
+    def best_plain_torch(self) -> Row | None:
+        rivals = [row for row in self.rows if row.name in self.plain_torch and row.timing]
+        return min(rivals, key=lambda row: row.timing.median if row.timing else 0, default=None)
 
     def ratio(self, seconds: float | None) -> float | None:
         baseline = self.rows[0].timing
@@ -68,12 +79,16 @@ class Comparison:
 
 
 def compare(
-    case: Case, contenders: Sequence[Contender], settings: Settings, floor: float | None = None
+    case: Case,
+    contenders: Sequence[Contender],
+    settings: Settings,
+    floor: float | None = None,
+    memory: bool = False,
 ) -> Comparison:
     """Checks every contender, then times those that are right. The first is the baseline."""
     device = settings.device
     with case.precision.applied():
-        checked = [first_call(each, case.precision, device) for each in contenders]
+        checked = [first_call(each, case.precision, device, memory) for each in contenders]
         repeated = {
             contender.name: contender.call
             for contender, row in zip(contenders, checked, strict=True)
@@ -84,21 +99,32 @@ def compare(
     return Comparison(case, rows, floor)
 
 
-def first_call(contender: Contender, precision: Precision, device: torch.device) -> Row:
-    """Runs a contender once, and notes its kernels, its error and its time."""
+def first_call(
+    contender: Contender, precision: Precision, device: torch.device, memory: bool = False
+) -> Row:
+    """Runs a contender once, and notes its kernels, its error, its time and perhaps its memory."""
     results: list[Tensor] = []
     kernels: list[str] = []
+    seconds: list[float] = []
 
     def run() -> None:
         dispatches = explain(lambda: results.extend(_tensors(contender.call())))
         kernels.extend(dict.fromkeys(f"{entry.backend}/{entry.kernel}" for entry in dispatches))
 
-    timing = Timing((time_batch(run, device),))
+    def timed() -> None:
+        seconds.append(time_batch(run, device))
+
+    peak = None
+    if memory:
+        peak = peak_bytes(timed, device)
+    else:
+        timed()
+    timing = Timing(tuple(seconds))
     if contender.expected is None:
-        return Row(contender.name, kernels, None, timing)
-    pairs = zip(results, _tensors(contender.expected()), strict=True)
-    error = max(oracle.worst_row_error(got.detach(), expected) for got, expected in pairs)
-    return Row(contender.name, kernels, error, timing if error <= precision.tolerance else None)
+        return Row(contender.name, kernels, None, timing, peak)
+    error = contender.error([got.detach() for got in results], _tensors(contender.expected()))
+    right = error <= precision.tolerance
+    return Row(contender.name, kernels, error, timing if right else None, peak)
 
 
 def _tensors(result: Tensor | Sequence[Tensor]) -> Sequence[Tensor]:

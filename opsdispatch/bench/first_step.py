@@ -53,6 +53,7 @@ def _use_cache(folder: str) -> None:
 
 def _first_step(name: str, workload: Workload, case: Case, device: torch.device) -> Row:
     torch.manual_seed(0)
+    assert case.k is not None and case.n is not None
     dtype = case.precision.dtype
     batch = Batch(workload, case.k, case.n, dtype, device)
     layer = LAYERS[name](case.k, case.n, workload.types).to(device, dtype)

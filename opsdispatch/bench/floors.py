@@ -1,6 +1,7 @@
 """The least time that the hardware allows, from ceilings measured in this run."""
 
 import functools
+from collections.abc import Sequence
 
 import torch
 
@@ -45,7 +46,14 @@ def product_floor(
     workload: Workload, k: int, n: int, precision: Precision, device: torch.device
 ) -> float:
     """Seconds for a ragged product or its weight gradient, which move and multiply as much."""
-    elements = workload.rows * (k + n) + workload.types * k * n
+    return grouped_floor([(rows, k, n) for rows in workload.counts], precision, device)
+
+
+def grouped_floor(
+    shapes: Sequence[tuple[int, int, int]], precision: Precision, device: torch.device
+) -> float:
+    """Seconds for products with these M, K and N."""
+    elements = sum(m * (k + n) + k * n for m, k, n in shapes)
     moving = elements * precision.dtype.itemsize / copy_bandwidth(device)
-    multiplying = 2 * workload.rows * k * n / matmul_rate(device, precision)
+    multiplying = sum(2 * m * k * n for m, k, n in shapes) / matmul_rate(device, precision)
     return max(moving, multiplying)

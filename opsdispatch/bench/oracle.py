@@ -1,5 +1,7 @@
 """The right answers, in float64 and with no code of ours, and the distance from them."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -18,6 +20,10 @@ def product(inputs: Tensor, type_vec: Tensor, weights: Tensor) -> Tensor:
 def outer(inputs: Tensor, type_vec: Tensor, grads: Tensor, types: int) -> Tensor:
     groups = _rows_by_type(type_vec, types)
     return torch.stack([inputs[rows].double().T @ grads[rows].double() for rows in groups])
+
+
+def worst_error(got: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    return max(worst_row_error(*pair) for pair in zip(got, expected, strict=True))
 
 
 def worst_row_error(got: Tensor, expected: Tensor) -> float:

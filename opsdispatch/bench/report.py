@@ -28,7 +28,7 @@ def machine(device: torch.device) -> dict[str, Any]:
 
 
 def as_json(suite: str, comparison: Comparison) -> dict[str, Any]:
-    case = comparison.case
+    case, best = comparison.case, comparison.best_plain_torch
     return {
         "suite": suite,
         "workload": case.workload,
@@ -36,6 +36,7 @@ def as_json(suite: str, comparison: Comparison) -> dict[str, Any]:
         "k": case.k,
         "n": case.n,
         "baseline": comparison.rows[0].name,
+        "best_plain_torch": best.name if best else None,
         "floor_seconds": comparison.floor,
         "rows": [_row_as_json(row, comparison) for row in comparison.rows],
     }
@@ -50,32 +51,37 @@ def _row_as_json(row: Row, comparison: Comparison) -> dict[str, Any]:
         "error": None if row.error == math.inf else row.error,  # JSON has no infinity
         "seconds": seconds,
         "ratio": comparison.ratio(seconds),
+        "peak_bytes": row.peak_bytes,
         "samples": list(row.timing.samples) if row.timing else [],
     }
 
 
 def as_table(suite: str, comparison: Comparison) -> str:
     case = comparison.case
+    has_memory = any(row.peak_bytes is not None for row in comparison.rows)
 
-    def line(
-        name: str, seconds: float | None, runs: str = "", error: str = "", by: str = ""
-    ) -> str:
+    def columns(name: str, time: str, ratio: str, runs: str, error: str, peak: str, by: str) -> str:
+        memory = f"{peak:>10}" if has_memory else ""
+        return f"  {name:29}{time:>11}{ratio:>8}{runs:>5}{error:>7}{memory}  {by}".rstrip()
+
+    def times(seconds: float | None) -> tuple[str, str]:
         ratio = comparison.ratio(seconds)
         time = "WRONG" if seconds is None else f"{seconds * 1e3:,.3f}"
-        return _columns(name, time, "" if ratio is None else f"{ratio:.2f}", runs, error, by)
+        return time, "" if ratio is None else f"{ratio:.2f}"
 
+    widths = "" if case.k is None else f", {case.k} -> {case.n}"
     lines = [
-        f"{suite}: {case.workload}, {case.k} -> {case.n}, {case.precision.name}",
-        _columns("", "ms", "ratio", "runs", "error", "kernels"),
+        f"{suite}: {case.workload}{widths}, {case.precision.name}",
+        columns("", "ms", "ratio", "runs", "error", "peak MiB", "kernels"),
     ]
     for row in comparison.rows:
         seconds, runs = (row.timing.median, len(row.timing.samples)) if row.timing else (None, 0)
         error = "" if row.error is None else f"{row.error:.0e}"
-        lines.append(line(row.name, seconds, str(runs), error, ", ".join(row.kernels) or "torch"))
+        peak = "" if row.peak_bytes is None else f"{row.peak_bytes / 2**20:,.0f}"
+        kernels = ", ".join(row.kernels) or "torch"
+        lines.append(columns(row.name, *times(seconds), str(runs), error, peak, kernels))
+    if (best := comparison.best_plain_torch) and best.timing:
+        lines.append(columns("best plain torch", *times(best.timing.median), "", "", "", best.name))
     if comparison.floor is not None:
-        lines.append(line("floor", comparison.floor))
+        lines.append(columns("floor", *times(comparison.floor), "", "", "", ""))
     return "\n".join(lines)
-
-
-def _columns(name: str, time: str, ratio: str, runs: str, error: str, kernels: str) -> str:
-    return f"  {name:29}{time:>11}{ratio:>8}{runs:>5}{error:>7}  {kernels}".rstrip()

@@ -38,11 +38,16 @@ class Workload:
         return f"{self.name} ({self.rows:,} rows, {self.types:,} types)"
 
 
-def edges_with_inverses(graph: str) -> Workload:
-    """One row per edge of a graph in type_counts.json; each inverse relation is a type too."""
+def published_counts(graph: str) -> tuple[int, tuple[int, ...]]:
+    """The nodes of a graph in type_counts.json, and the edges of each of its relations."""
     table = resources.files("opsdispatch.bench").joinpath("type_counts.json")
-    counts = json.loads(table.read_text(encoding="utf-8"))[graph]["edge_type_counts"]
-    return Workload(f"{graph} with inverses", tuple(counts) * 2)
+    entry = json.loads(table.read_text(encoding="utf-8"))[graph]
+    return entry["num_nodes"], tuple(entry["edge_type_counts"])
+
+
+def edges_with_inverses(graph: str) -> Workload:
+    """One row per edge; each inverse relation is a type too."""
+    return Workload(f"{graph} with inverses", published_counts(graph)[1] * 2)
 
 
 def zipf(name: str, rows: int, types: int) -> Workload:

@@ -1,0 +1,33 @@
+"""The most memory that torch's allocator held for a call, beyond what it held before."""
+
+import itertools
+import os
+from collections.abc import Callable
+
+import torch
+
+
+def peak_bytes(call: Callable[[], object], device: torch.device) -> int:
+    """What the call leaves behind, such as a plan, counts. A library's own `malloc` does not."""
+    return _on_cpu(call) if device.type == "cpu" else _on_gpu(call, device)
+
+
+def _on_gpu(call: Callable[[], object], device: torch.device) -> int:
+    # cuBLAS takes its workspaces from the allocator, and the first caller should not pay for them.
+    square = torch.ones(64, 64, device=device)
+    torch.addmm(square[0], square, square @ square)
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    call()
+    return torch.cuda.max_memory_allocated(device) - before
+
+
+def _on_cpu(call: Callable[[], object]) -> int:
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces each start and stop
+    # The CPU allocator keeps no totals, but tells the profiler of each allocation and release.
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        call()
+    assert profile.kineto_results is not None
+    events = [each for each in profile.kineto_results.events() if each.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return max(itertools.accumulate((event.nbytes() for event in events), initial=0))

@@ -1,0 +1,112 @@
+"""An RGCNConv training step beside stock PyG, plain torch and the untyped SAGEConv."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+
+import torch
+import torch_geometric.nn
+from torch import Tensor
+from torch.nn import Module
+
+from opsdispatch.bench import graphs, model_oracle, oracle, peers, plain_rgcn
+from opsdispatch.bench.comparison import Case, Comparison, Contender, Settings, compare
+from opsdispatch.bench.graphs import Graph
+from opsdispatch.bench.training_step import Nodes
+from opsdispatch.bench.workloads import FLOAT32, Precision
+from opsdispatch.nn import RGCNConv
+
+PRODUCTS: dict[str, plain_rgcn.Products] = {
+    "mm loop": plain_rgcn.Loop,
+    "padded bmm": plain_rgcn.Blocks,
+}
+NEW_GRAPHS = 4
+
+Forward = Callable[[Tensor], Tensor]
+
+
+def run(settings: Settings) -> Iterator[Comparison]:
+    graph = settings.graph or graphs.like_codex_m()
+    for precision, width in settings.sweep(widths=(64,), precisions=(FLOAT32,)):
+        yield measure(graph, width, precision, settings)
+        yield measure_new_graphs(graph, width, precision, settings)
+
+
+def measure(graph: Graph, width: int, precision: Precision, settings: Settings) -> Comparison:
+    device, dtype = settings.device, precision.dtype
+    graph = graph.copy_to(device)
+    edges = graph.edge_index, graph.edge_type
+    nodes = Nodes(graph.nodes, width, dtype, device)
+    ours, stock = _layers(graph, width, dtype, device)
+    sage = torch_geometric.nn.SAGEConv(width, width).to(device, dtype)
+    expected = cache(lambda: nodes.expected(ours, model_oracle.rgcn, graph))
+
+    def plain(summing: Callable[[Tensor], peers.Sum], product: str) -> Forward:
+        # Built by the first call, as ours is, so that its memory counts and its time does not.
+        plan = cache(lambda: plain_rgcn.Plan(graph, dtype, summing, PRODUCTS[product]))
+        return lambda x: plain_rgcn.Convolution.apply(plan(), x, ours.weight, ours.root, ours.bias)
+
+    in_torch = [
+        Contender(
+            f"{name} + {product}", nodes.step(ours, plain(summing, product)), expected, _error
+        )
+        for name, summing in peers.sparse_sums(dtype, device).items()
+        for product in PRODUCTS
+    ]
+    contenders = [
+        Contender(
+            "RGCNConv, plan reused", nodes.step(ours, lambda x: ours(x, *edges)), expected, _error
+        ),
+        Contender(
+            "stock PyG RGCNConv", nodes.step(stock, lambda x: stock(x, *edges)), expected, _error
+        ),
+        Contender("untyped SAGEConv", nodes.step(sage, lambda x: sage(x, edges[0])), None),
+        *in_torch,
+    ]
+    case = Case(str(graph), precision, width, width)
+    comparison = compare(case, contenders, settings, memory=True)
+    return replace(comparison, plain_torch=[each.name for each in in_torch])
+
+
+def measure_new_graphs(
+    graph: Graph, width: int, precision: Precision, settings: Settings
+) -> Comparison:
+    """Each step gets new tensors with other contents than the last, as from a sampler."""
+    device, dtype = settings.device, precision.dtype
+    variants = [graph.copy_to(device).shuffled() for _ in range(NEW_GRAPHS)]
+    nodes = Nodes(graph.nodes, width, dtype, device)
+    ours, stock = _layers(graph, width, dtype, device)
+    expected = cache(lambda: nodes.expected(ours, model_oracle.rgcn, variants[0]))
+
+    def contender(name: str, layer: Module) -> Contender:
+        fresh = ((g.edge_index.clone(), g.edge_type.clone()) for g in itertools.cycle(variants))
+        return Contender(
+            name, nodes.step(layer, lambda x: layer(x, *next(fresh))), expected, _error
+        )
+
+    contenders = [
+        contender("RGCNConv, plan included", ours),
+        contender("stock PyG RGCNConv", stock),
+    ]
+    case = Case(f"{graph}, new at every step", precision, width, width)
+    return compare(case, contenders, settings, memory=True)
+
+
+def _error(got: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    """By row, but the weight's gradient by relation: one row of a rare relation's can cancel."""
+
+    def regrouped(tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [each.flatten(1) if each.dim() == 3 else each for each in tensors]
+
+    return oracle.worst_error(regrouped(got), regrouped(expected))
+
+
+def _layers(
+    graph: Graph, width: int, dtype: torch.dtype, device: torch.device
+) -> tuple[RGCNConv, Module]:
+    ours = RGCNConv(width, width, graph.types).to(device, dtype)
+    torch.nn.init.normal_(ours.bias)  # zeros would hide its absence
+    stock = torch_geometric.nn.RGCNConv(width, width, graph.types).to(device, dtype)
+    stock.load_state_dict(ours.state_dict())
+    return ours, stock
