@@ -8,25 +8,9 @@ import pytest
 import torch
 
 from opsdispatch.conformance import Status, cases, run_case, targets
-from opsdispatch.plugin import API_VERSION, Backend, Device, Kernel, Unavailable
+from opsdispatch.plugin import Unavailable
 from opsdispatch.reference.plans import check_ptr, group_by_key
 from opsdispatch.reference.products import segment_matmul, segment_outer
-
-
-def target_of(op, dtype=torch.float32, **declaration):
-    backend = Backend(
-        name="wrong",
-        api_version=API_VERSION,
-        probe=lambda: [Device(name="host")],
-        kernels=[Kernel(op=op, name="kernel", **declaration)],
-        device_types=["cpu"],
-    )
-    return next(target for target in targets(backend) if target.dtype in (dtype, torch.int64))
-
-
-def first_failure(target):
-    results = (run_case(target, case) for case in cases(target.op))
-    return next((result.detail for result in results if result.status is Status.FAILED), "none")
 
 
 def beside(tensor, offset):
@@ -158,17 +142,17 @@ OFF = r"out\[\d+, \d+(, \d+)?\] is .* off by .* rows are wrong"
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
-def test_wrong_kernel_is_caught(op, run, dtype, complaint):
+def test_wrong_kernel_is_caught(target_of, first_failure, op, run, dtype, complaint):
     assert re.search(complaint, first_failure(target_of(op, dtype, run=run)))
 
 
-def test_promise_to_fill_leftover_rows_is_checked():
+def test_promise_to_fill_leftover_rows_is_checked(target_of):
     target = target_of("segment_matmul", run=segment_matmul, fills_leftover=True)
     leftover = [case for case in cases("segment_matmul") if case.leftover]
     assert {run_case(target, case).status for case in leftover} == {Status.FAILED}
 
 
-def test_tf32_passes_where_it_is_allowed():
+def test_tf32_passes_where_it_is_allowed(target_of):
     target = target_of("segment_matmul", run=rounds_to_tf32)
     allowed = dataclasses.replace(target, tf32=True)
     assert run_case(allowed, cases("segment_matmul")[0]).status is Status.PASSED
@@ -182,13 +166,13 @@ def test_tf32_passes_where_it_is_allowed():
         ({"cannot": lambda problem, device: [f"K is {problem.k}"]}, "K is 64"),
     ],
 )
-def test_unsupported_case_gives_the_reason(declaration, reason):
+def test_unsupported_case_gives_the_reason(target_of, declaration, reason):
     target = target_of("segment_matmul", run=segment_matmul, **declaration)
     result = run_case(target, cases("segment_matmul")[0])
     assert (result.status, result.detail) == (Status.UNSUPPORTED, reason)
 
 
-def test_failing_build_is_a_failure():
+def test_failing_build_is_a_failure(target_of, first_failure):
     target = target_of("segment_matmul", build=lambda problem, device: 1 / 0)
     assert first_failure(target).startswith("raised ZeroDivisionError")
 
