@@ -1,6 +1,7 @@
 """An HGTConv training step beside stock PyG's, with many edge types and with few."""
 
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from functools import cache
 
@@ -23,6 +24,8 @@ FEW_RELATIONS = 3
 
 def run(settings: Settings) -> Iterator[Comparison]:
     graph = settings.graph or graphs.like_codex_m()
+    if settings.device.type == "cpu":
+        print("hgt: stock PyG may need many minutes for one step with all types", file=sys.stderr)
     for each in graph.merged(FEW_RELATIONS), graph.commonest(FEW_RELATIONS), graph:
         for precision, width in settings.sweep(widths=(64,), precisions=(FLOAT32,)):
             yield measure(each, width, precision, settings)
