@@ -126,12 +126,17 @@ def _separator(line: str) -> str:
     return found[0]
 
 
-def _fields(line: str, separator: str) -> Triple:
-    reader = csv.reader([line.rstrip()], delimiter=separator, skipinitialspace=True, strict=True)
+def _split(line: str, separator: str) -> list[str]:
+    if '"' not in line:  # far faster than a csv reader for each line
+        return line.split(separator)
     try:
-        fields = [field.strip() for field in next(reader)]
+        return next(csv.reader([line], delimiter=separator, skipinitialspace=True, strict=True))
     except csv.Error as error:
         raise ValueError(f"badly quoted or overlong field ({error})") from error
+
+
+def _fields(line: str, separator: str) -> Triple:
+    fields = [field.strip() for field in _split(line.rstrip(), separator)]
     while len(fields) > 3 and not fields[-1]:  # spreadsheets pad rows with empty cells
         fields.pop()
     if len(fields) != 3:
