@@ -1,4 +1,4 @@
-"""Trains a link predictor twice from one seed: with our HeteroLinear, then with stock PyG's."""
+"""Trains link predictors written in stock PyG twice from one seed: accelerated, then as written."""
 
 import argparse
 import importlib.util
@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-import torch_geometric.nn
-from models import RelationalModel
-from training import History, batches, filtered_mrr, loss_of, train, true_tails, with_inverses
+from models import LinkPredictor, Rescal, Rgcn
+from torch import Tensor
+from training import History, TrueTails, batches, filtered_mrr, loss_of, train, with_inverses
 from triples import Graph, TriplesError, read_graph
 
 import opsdispatch
-import opsdispatch.nn
 
-LAYERS = {"opsdispatch": opsdispatch.nn.HeteroLinear, "stock PyG": torch_geometric.nn.HeteroLinear}
+MODELS = {"rescal": "RESCAL on HeteroLinear", "rgcn": "R-GCN on RGCNConv, with a DistMult decoder"}
+STEPS = {"rescal": 200, "rgcn": 100}
 
 
 @dataclass(frozen=True)
@@ -42,22 +42,36 @@ def main() -> None:
         f"relations, {len(graph.train):,} training triples, on {options.device}",
         flush=True,
     )
-    report({name: run(name, graph, options) for name in LAYERS})
-
-
-def run(name: str, graph: Graph, options: argparse.Namespace) -> Result:
-    relations = len(graph.relations)
-    training, valid, test = (
-        with_inverses(split, relations).to(options.device)
+    splits = [
+        with_inverses(split, len(graph.relations)).to(options.device)
         for split in (graph.train, graph.valid, graph.test)
-    )
-    torch.manual_seed(options.seed)
-    model = RelationalModel(len(graph.entities), 2 * relations, options.width, LAYERS[name])
-    model.to(options.device)
-    source = batches(training, options.batch_size, options.seed)
-    history = train(model, source, options.steps, name)
+    ]
+    # On a large graph and a CPU, stock PyG's R-GCN takes seconds a step: it must be asked for.
+    for kind in options.model or (["rescal"] if options.folder else MODELS):
+        print(f"\n{MODELS[kind]}", flush=True)
+        results = {}
+        for name in "opsdispatch", "stock PyG":
+            torch.manual_seed(options.seed)
+            model = build(kind, graph, splits[0], options.width).to(options.device)
+            if name == "opsdispatch":
+                opsdispatch.accelerate(model)  # the only change
+            results[name] = run(name, model, splits, options.steps or STEPS[kind], options)
+        report(results)
 
-    known = true_tails(torch.cat([training, valid, test]))
+
+def build(kind: str, graph: Graph, training: Tensor, width: int) -> LinkPredictor:
+    sizes = len(graph.entities), 2 * len(graph.relations), width
+    return Rgcn(*sizes, training) if kind == "rgcn" else Rescal(*sizes)
+
+
+def run(
+    name: str, model: LinkPredictor, splits: list[Tensor], steps: int, options: argparse.Namespace
+) -> Result:
+    training, valid, test = splits
+    source = batches(training, options.batch_size, options.seed)
+    history = train(model, source, steps, name)
+
+    known = TrueTails(torch.cat(splits))
     dispatches = opsdispatch.explain(lambda: loss_of(model, next(source)).backward())
     kernels = dict.fromkeys(f"{each.op} on {each.backend}/{each.kernel}" for each in dispatches)
     mrr = [filtered_mrr(model, split, known) for split in (valid, test)]
@@ -100,7 +114,14 @@ def parse_options() -> argparse.Namespace:
         type=Path,
         help="holds train, valid and test as .txt, .tsv or .csv, gzipped or not (default: UMLS)",
     )
-    add("--steps", type=positive, default=200, help="training steps (default: %(default)s)")
+    add(
+        "--model",
+        choices=MODELS,
+        action="append",
+        help="repeatable (default: both on UMLS, rescal on a folder)",
+    )
+    defaults = ", ".join(f"{steps} for {kind}" for kind, steps in STEPS.items())
+    add("--steps", type=positive, help=f"training steps (default: {defaults})")
     add("--batch-size", type=positive, default=1024, help="(default: %(default)s)")
     add("--width", type=positive, default=64, help="of the embeddings (default: %(default)s)")
     add("--seed", type=int, default=0, help="(default: %(default)s)")

@@ -1,24 +1,68 @@
-"""Models that score every entity as the tail of a (head, relation) query."""
+"""Models that score every entity as the tail of a (head, relation) query.
+
+They are written with stock PyG and know nothing of opsdispatch.
+"""
 
 import torch
 from torch import Tensor
+from torch_geometric.nn import HeteroLinear, RGCNConv
 
 
-class RelationalModel(torch.nn.Module):
-    """RESCAL with a bias: each relation's own affine map carries a head towards its tails.
+class LinkPredictor(torch.nn.Module):
+    """Has two steps, so that an evaluation can encode the entities once for all its queries."""
 
-    `hetero_linear` is PyG's `HeteroLinear` or ours. Nothing else differs between the two.
-    """
+    def encode(self) -> Tensor:
+        """A vector for each entity."""
+        raise NotImplementedError
 
-    def __init__(
-        self, entities: int, relations: int, width: int, hetero_linear: type[torch.nn.Module]
-    ) -> None:
-        super().__init__()
-        self.embedding = torch.nn.Embedding(entities, width)
-        torch.nn.init.normal_(self.embedding.weight, std=width**-0.5)
-        self.transform = hetero_linear(width, width, num_types=relations)
-        self.dropout = torch.nn.Dropout(0.2)
+    def score(self, entities: Tensor, heads: Tensor, relations: Tensor) -> Tensor:
+        raise NotImplementedError
 
     def forward(self, heads: Tensor, relations: Tensor) -> Tensor:
-        queries: Tensor = self.transform(self.dropout(self.embedding(heads)), relations)
-        return queries @ self.embedding.weight.T
+        return self.score(self.encode(), heads, relations)
+
+
+class Rescal(LinkPredictor):
+    """RESCAL with a bias: each relation's own affine map carries a head towards its tails."""
+
+    def __init__(self, entities: int, relations: int, width: int) -> None:
+        super().__init__()
+        self.embedding = torch.nn.Parameter(torch.randn(entities, width) * width**-0.5)
+        self.transform = HeteroLinear(width, width, num_types=relations)
+        self.dropout = torch.nn.Dropout(0.2)
+
+    def encode(self) -> Tensor:
+        return self.embedding
+
+    def score(self, entities: Tensor, heads: Tensor, relations: Tensor) -> Tensor:
+        queries: Tensor = self.transform(self.dropout(entities.index_select(0, heads)), relations)
+        return queries @ entities.T
+
+
+class Rgcn(LinkPredictor):
+    """Two R-GCN layers over the training graph, then DistMult (Schlichtkrull et al. 2018)."""
+
+    edge_index: Tensor
+    edge_type: Tensor
+
+    def __init__(self, entities: int, relations: int, width: int, triples: Tensor) -> None:
+        super().__init__()
+        heads, kinds, tails = triples.unbind(1)
+        self.register_buffer("edge_index", torch.stack([heads, tails]), persistent=False)
+        self.register_buffer("edge_type", kinds.contiguous(), persistent=False)
+        self.embedding = torch.nn.Parameter(torch.randn(entities, width))
+        self.convs = torch.nn.ModuleList(RGCNConv(width, width, relations) for _ in range(2))
+        self.diagonals = torch.nn.Parameter(torch.randn(relations, width) * width**-0.5)
+        self.dropout = torch.nn.Dropout(0.2)
+
+    def encode(self) -> Tensor:
+        x: Tensor = self.embedding
+        for conv in self.convs:
+            messages = conv(x, self.edge_index, self.edge_type)
+            # The layer sums over relations, so its scale grows with their number.
+            x = x + torch.nn.functional.gelu(torch.layer_norm(messages, x.shape[1:]))
+        return x
+
+    def score(self, entities: Tensor, heads: Tensor, relations: Tensor) -> Tensor:
+        sources: Tensor = self.dropout(entities.index_select(0, heads))
+        return (sources * self.diagonals.index_select(0, relations)) @ entities.T

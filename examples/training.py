@@ -1,12 +1,12 @@
-"""Training and evaluation for any model that maps (heads, relations) to a score per entity."""
+"""Training and evaluation for any link predictor."""
 
 import itertools
 import time
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import torch
+from models import LinkPredictor
 from torch import Tensor
 from tqdm import tqdm
 
@@ -58,28 +58,39 @@ def train(model: torch.nn.Module, source: Iterator[Tensor], steps: int, label: s
     return history
 
 
-def true_tails(triples: Tensor) -> dict[tuple[int, int], list[int]]:
-    tails = defaultdict(list)
-    for head, relation, tail in triples.tolist():
-        tails[head, relation].append(tail)
-    return tails
+class TrueTails:
+    """Every tail that is known to answer a (head, relation) query."""
+
+    def __init__(self, triples: Tensor) -> None:
+        self._relations = int(triples[:, 1].max()) + 1
+        self._queries, order = self._numbered(triples).sort()
+        self._tails = triples[order, 2]
+
+    def of(self, batch: Tensor) -> tuple[Tensor, Tensor]:
+        """Each true tail of the batch's queries, as its row in the batch and its entity."""
+        queries = self._numbered(batch)
+        ends = torch.searchsorted(self._queries, queries, right=True)
+        counts = ends - torch.searchsorted(self._queries, queries)
+        rows = torch.repeat_interleave(counts)
+        places = torch.arange(len(rows), device=rows.device) + (ends - counts.cumsum(0))[rows]
+        return rows, self._tails[places]
+
+    def _numbered(self, triples: Tensor) -> Tensor:
+        return triples[:, 0] * self._relations + triples[:, 1]
 
 
 @torch.no_grad()
-def filtered_mrr(
-    model: torch.nn.Module, triples: Tensor, known: dict[tuple[int, int], list[int]]
-) -> float:
+def filtered_mrr(model: LinkPredictor, triples: Tensor, known: TrueTails) -> float:
     """The mean of 1 / rank of each tail among the entities that are not `known` to be right too."""
     model.eval()
-    total = 0.0
+    entities, total = model.encode(), 0.0
     for batch in triples.split(EVALUATION_BATCH):
         heads, relations, tails = batch.unbind(1)
-        scores = model(heads, relations)
+        scores = model.score(entities, heads, relations)
         if not scores.sum().isfinite():  # a model that has diverged has no ranks
             return torch.nan
         target = scores.gather(1, tails[:, None])
-        right = [(row, t) for row, (h, r, _) in enumerate(batch.tolist()) for t in known[h, r]]
-        scores[torch.tensor(right, device=scores.device).unbind(1)] = -torch.inf
+        scores[known.of(batch)] = -torch.inf
         # A tie counts as half, or a model that scores all alike would look perfect.
         above_minus_below = scores.sub_(target).sign_().sum(1)
         ranks = 1 + (scores.shape[1] + above_minus_below) / 2

@@ -6,7 +6,11 @@ import sys
 import link_prediction
 import pytest
 import torch
-from training import filtered_mrr, true_tails
+from models import LinkPredictor, Rgcn
+from training import TrueTails, batches, filtered_mrr, train, with_inverses
+from triples import read_graph
+
+import opsdispatch
 
 
 @pytest.fixture
@@ -19,9 +23,14 @@ def demo(monkeypatch, capsys):
     return run
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("pykeen"), reason="UMLS comes with pykeen")
+needs_umls = pytest.mark.skipif(
+    not importlib.util.find_spec("pykeen"), reason="UMLS comes with pykeen"
+)
+
+
+@needs_umls
 def test_learns_umls_with_the_losses_of_stock_pyg(demo):
-    out = demo("--steps", 40, "--batch-size", 512, "--width", 32)
+    out = demo("--model", "rescal", "--steps", 40, "--batch-size", 512, "--width", 32)
     ours, stock = (
         float(re.search(rf"^{name} +\S+ +\S+ +(\S+)", out, re.MULTILINE)[1])
         for name in ("opsdispatch", "stock PyG")
@@ -30,6 +39,56 @@ def test_learns_umls_with_the_losses_of_stock_pyg(demo):
     assert ours == pytest.approx(stock, abs=0.01)
     assert float(re.search(r"losses in 40 steps: (\S+)", out)[1]) < 1e-4
     assert re.search(r"segment_matmul on \w+/\w+.*segment_outer on \w+/\w+", out)
+
+
+@needs_umls
+def test_the_rgcn_has_the_losses_of_stock_pyg(demo):
+    out = demo("--model", "rgcn", "--steps", 4, "--width", 16)
+    assert float(re.search(r"losses in 4 steps: (\S+)", out)[1]) < 1e-4
+    assert re.search(r"segment_sum on \w+/\w+", out)
+
+
+@needs_umls
+def test_the_rgcn_learns_umls():
+    graph = read_graph(link_prediction.umls_folder())
+    training, test = (
+        with_inverses(each, len(graph.relations)) for each in (graph.train, graph.test)
+    )
+    torch.manual_seed(0)
+    model = opsdispatch.accelerate(link_prediction.build("rgcn", graph, training, 64))
+    train(model, batches(training, 1024, 0), 60, "rgcn")
+    assert filtered_mrr(model, test, TrueTails(torch.cat([training, test]))) > 0.5
+
+
+def test_by_default_both_models_run_and_only_one_copy_is_accelerated(demo, monkeypatch, tmp_path):
+    for split in ("train", "valid", "test"):
+        (tmp_path / f"{split}.csv").write_text("a,r,b\nb,r,c\n")
+    monkeypatch.setattr(link_prediction, "umls_folder", lambda: tmp_path)
+    reports = []
+    monkeypatch.setattr(link_prediction, "report", reports.append)
+    demo("--steps", 2)
+    assert len(reports) == 2
+    assert all(each["opsdispatch"].kernels and not each["stock PyG"].kernels for each in reports)
+
+
+def test_the_encoder_hears_from_two_hops_away_and_no_further():
+    path = torch.tensor([[0, 0, 1], [1, 1, 2], [2, 0, 3]])
+    model = Rgcn(4, 2, 8, path)
+    (grad,) = torch.autograd.grad(model.encode()[3].sum(), model.embedding)
+    assert grad.any(1).tolist() == [False, True, True, True]
+
+
+def test_true_tails_are_those_of_each_query():
+    triples = torch.randint(5, (60, 3), generator=torch.Generator().manual_seed(0))
+    batch = triples[:20].tolist()
+    expected = [
+        (row, tail)
+        for row, query in enumerate(batch)
+        for *other, tail in triples.tolist()
+        if other == query[:2]
+    ]
+    rows, tails = TrueTails(triples).of(triples[:20])
+    assert sorted(zip(rows.tolist(), tails.tolist(), strict=True)) == sorted(expected)
 
 
 def test_says_how_to_get_the_default_graph(demo, monkeypatch):
@@ -45,13 +104,16 @@ def test_a_bad_file_ends_in_a_message(demo, tmp_path):
         demo(tmp_path)
 
 
-class FixedScores(torch.nn.Module):
+class FixedScores(LinkPredictor):
     def __init__(self, scores):
         super().__init__()
         self.scores = torch.tensor(scores)
 
-    def forward(self, heads, relations):
-        return self.scores.repeat(len(heads), 1)
+    def encode(self):
+        return self.scores
+
+    def score(self, entities, heads, relations):
+        return entities.repeat(len(heads), 1)
 
 
 @pytest.mark.parametrize(
@@ -64,6 +126,6 @@ class FixedScores(torch.nn.Module):
     ],
 )
 def test_mrr_leaves_out_other_true_tails_and_halves_ties(scores, expected):
-    known = true_tails(torch.tensor([[0, 0, 1], [0, 0, 2], [3, 0, 0]]))
+    known = TrueTails(torch.tensor([[0, 0, 1], [0, 0, 2], [3, 0, 0]]))
     mrr = filtered_mrr(FixedScores(scores), torch.tensor([[0, 0, 2]]), known)
     assert mrr == pytest.approx(expected, nan_ok=True)
