@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import os
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -10,12 +9,14 @@ from types import MappingProxyType
 
 import torch
 
+from opsdispatch import environment
 from opsdispatch.dispatch.registry import describe, kernels_for, registry
 from opsdispatch.dispatch.request import AUTO, BackendError, Entry, parse
 from opsdispatch.plugin import Backend, Device, Kernel, Problem, Run, Unavailable
 
 _CACHED_CHOICES = 4096
 
+_from_environment = environment.reader("OPSDISPATCH_BACKEND")
 _log = logging.getLogger("opsdispatch")
 
 
@@ -51,7 +52,7 @@ def select(
     heads: int = 1,
 ) -> Choice:
     """The kernel for a call with the device and dtype of `like`."""
-    request = request or os.environ.get("OPSDISPATCH_BACKEND", AUTO)
+    request = request or _from_environment() or AUTO
     sizes = k, n, heads, rows.bit_length(), segments.bit_length()
     return _select(request, op, like.device, like.dtype, *sizes, flags)
 

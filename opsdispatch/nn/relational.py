@@ -9,7 +9,7 @@ from opsdispatch.dispatch import requested_backend
 from opsdispatch.ops import arguments, segment_sum
 from opsdispatch.ops.gather import weighted_sum
 from opsdispatch.ops.pairs import Pairs, find_pairs
-from opsdispatch.ops.products import product
+from opsdispatch.ops.products import checked_product
 from opsdispatch.plugin import sum_dtype
 
 
@@ -60,12 +60,11 @@ def multiply_pairs(rows: Tensor, weight: Tensor, pairs: Pairs, backend: str) -> 
     dtype = arguments.autocast_dtype(rows)
     rows, weight = arguments.autocast(rows, dtype), arguments.autocast(weight, dtype)
     if weight.dim() == 3:
-        out: Tensor = product(rows, weight, None, pairs.type_ptr, None, backend)
-        return out
+        return checked_product(rows, weight, pairs.type_ptr, None, backend)
     types, blocks, k, n = weight.shape
     ptr, order = pairs.by_type_and_part(blocks, types)
     parts = rows.view(rows.shape[0] * blocks, k)
-    out = product(parts, weight.flatten(0, 1), None, ptr, order, backend)
+    out = checked_product(parts, weight.flatten(0, 1), ptr, order, backend)
     return out.view(rows.shape[0], blocks * n)
 
 

@@ -9,11 +9,11 @@ import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import FrameType
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from opsdispatch import environment
 from opsdispatch.plugin import Fault
 
 _MODES = ("raise", "strict", "warn")
@@ -21,10 +21,12 @@ _RECORD_LENGTH = 5
 _MAX_SITES = 4096
 _LIBRARIES = (str(Path(__file__).parents[1]) + os.sep, str(Path(torch.__file__).parent) + os.sep)
 
+_from_environment = environment.reader("OPSDISPATCH_BOUNDS_CHECK")
+
 
 def mode() -> str:
     """The value of OPSDISPATCH_BOUNDS_CHECK."""
-    given = os.environ.get("OPSDISPATCH_BOUNDS_CHECK")
+    given = _from_environment()
     if not given:
         return "raise"
     chosen = given.strip().lower() or "raise"
@@ -96,13 +98,6 @@ def _user_frame() -> tuple[FrameType, int]:
     return frame, depth
 
 
-class _Site(NamedTuple):
-    label: str
-    warn: bool
-    file: str
-    line: int | None
-
-
 class _Mailbox:
     """Pinned host memory that GPUs write a fault to, and the host reads without waiting.
 
@@ -115,17 +110,17 @@ class _Mailbox:
                 _RECORD_LENGTH, dtype=torch.int64, device="cpu", pin_memory=True
             )
         self.record = (ctypes.c_int64 * _RECORD_LENGTH).from_address(self.tensor.data_ptr())
-        self._sites: dict[_Site, int] = {}
+        self._sites: dict[tuple[str, bool, str, int], int] = {}
 
     def site_of(self, label: str, warn: bool) -> int:
         frame, _ = _user_frame()
-        site = _Site(label, warn, frame.f_code.co_filename, frame.f_lineno)
-        if site not in self._sites:
-            with _lock:
-                if len(self._sites) >= _MAX_SITES:
-                    site = _Site(label, warn, "an unknown line", None)
-                self._sites.setdefault(site, len(self._sites) + 1)
-        return self._sites[site]
+        site = label, warn, frame.f_code.co_filename, frame.f_lineno
+        if number := self._sites.get(site):
+            return number
+        with _lock:
+            if len(self._sites) >= _MAX_SITES:
+                site = label, warn, "an unknown line", 0
+            return self._sites.setdefault(site, len(self._sites) + 1)
 
     def take(self) -> tuple[str, bool] | None:
         with _lock:
@@ -133,10 +128,10 @@ class _Mailbox:
             if record[0] <= 0:
                 return None
             self.record[0] = 0
-            site = list(self._sites)[record[0] - 1]
-        where = site.file if site.line is None else f"{site.file}:{site.line}"
+            label, warn, file, line = list(self._sites)[record[0] - 1]
+        where = f"{file}:{line}" if line else file
         found = f"found on the GPU after the call at {where} had returned"
-        return f"{_describe(site.label, record)} ({found})", site.warn
+        return f"{_describe(label, record)} ({found})", warn
 
 
 _lock = threading.Lock()

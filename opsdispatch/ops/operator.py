@@ -21,10 +21,17 @@ library = torch.library.Library("opsdispatch", "DEF")
 Args = Sequence[Any]
 Needs = tuple[bool, ...]
 
+_PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+_CONSTANTS = frozenset([type(None), bool, int, str])
+
 _below_autograd = torch._C._AutoDispatchBelowAutograd
 _transforming = torch._C._are_functorch_transforms_active
 _requires_grad = torch._C._any_requires_grad  # type: ignore[attr-defined]
 _is_included = torch._C._dispatch_tls_is_dispatch_key_included
+_has_storage = torch._C._has_storage
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_function_modes = torch._C._len_torch_function_stack
+_profiling = torch._C._autograd._profiler_enabled
 _OLD_VMAP = torch._C._parse_dispatch_key("VmapMode")  # as `is_grads_batched` uses
 
 
@@ -52,7 +59,7 @@ def has_values(tensor: Tensor) -> bool:
         not is_recording()
         and type(tensor) is Tensor
         and not tensor.is_meta
-        and not torch._C._len_torch_dispatch_stack()
+        and not _dispatch_modes()
     )
 
 
@@ -66,74 +73,114 @@ def define(
     run: Callable[..., Any],
     shapes: Callable[..., Any],
     derivatives: Derivatives | None = None,
+    *,
+    guard: Callable[..., None] | None = None,
     tags: tuple[torch.Tag, ...] = (),
 ) -> Callable[..., Any]:
     """Registers `opsdispatch::<schema>` and returns the function that calls it.
 
-    `run` takes real tensors; `shapes` takes the same arguments and makes empty outputs. If the
-    first argument is a list of tensors, `derivatives` gets them as so many arguments.
+    `run` takes real tensors, and `shapes` takes the same arguments and makes empty outputs. `guard`
+    repeats the checks of the operator's callers, which a traced program comes without. If the first
+    argument is a list of tensors, `derivatives` gets them as so many arguments.
     """
+
+    def guarded(*args: Any) -> Any:
+        if guard is not None:
+            guard(*args)
+        return run(*args)
+
+    def underneath(*args: Any) -> Any:
+        """In plain eager code, with autograd seen to."""
+        if _are_plain(args):
+            return run(*args)
+        with _below_autograd():
+            return op(*args)
+
     name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
-    op: Callable[..., Any] = getattr(torch.ops.opsdispatch, name).default
-    library.impl(name, run, "CompositeExplicitAutograd")
+    op = getattr(torch.ops.opsdispatch, name).default
+    library.impl(name, guarded, "CompositeExplicitAutograd")
     torch.library.register_fake(f"opsdispatch::{name}", shapes, lib=library)
     torch.library.register_vmap(
         f"opsdispatch::{name}", functools.partial(_map, op, shapes), lib=library
     )
     if derivatives is None:
-        return op
-    apply = _differentiable(name, op, derivatives, takes_list="(Tensor[] " in schema)
+        return lambda *args: op(*args) if is_recording() else underneath(*args)
+    apply = _differentiable(op, underneath, derivatives)
 
     def autograd_kernel(*args: Any) -> Any:
+        modes = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
         if not _transforming():
-            return apply(None, *args)
+            return apply(modes, *args)
         with enable_single_level_autograd_function():
-            return apply((torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()), *args)
+            return apply(modes, *args)
 
     library.impl(name, autograd_kernel, "Autograd")
 
     def call(*args: Any) -> Any:
-        if is_recording() or _is_included(_OLD_VMAP) or torch.is_inference_mode_enabled():
+        if is_recording() or _is_included(_OLD_VMAP):
             return op(*args)
-        # Plain eager code: nothing stands before the autograd kernel, so spare the trip to it.
+        # Each trip through torch's dispatcher costs as much as a small kernel, so skip what we can.
         if forward_ad._current_level >= 0 or (torch.is_grad_enabled() and _requires_grad(*args)):
-            return apply(None, *args)
-        with _below_autograd():
-            return op(*args)
+            return op(*args) if torch.is_inference_mode_enabled() else apply(None, *args)
+        return underneath(*args)
 
     return call
 
 
-def _differentiable(
-    name: str, listed_op: Callable[..., Any], derivatives: Derivatives, takes_list: bool
-) -> Callable[..., Any]:
-    """The operator as an autograd function, which first takes the modes of any transforms."""
+def _are_plain(args: Args) -> bool:
+    """Whether the dispatcher would pass the arguments to `run` untouched and unobserved."""
+    for arg in args:
+        kind = type(arg)
+        if kind in _PLAIN_TENSORS:
+            if not _has_storage(arg) or not arg.data_ptr() or arg.is_neg() or arg.is_conj():
+                return False
+        elif kind not in _CONSTANTS:
+            return False
+    return not (_dispatch_modes() or _function_modes() or _profiling())
 
-    def op(*args: Any) -> Any:
-        if not takes_list:
-            return listed_op(*args)
-        tensors = [arg for arg in args if isinstance(arg, Tensor)]
-        return tuple(listed_op(tensors, *args[len(tensors) :]))
+
+def _differentiable(
+    op: Any, underneath: Callable[..., Any], derivatives: Derivatives
+) -> Callable[..., Any]:
+    """The operator as an autograd function.
+
+    Its first argument is None in plain eager code. From the dispatcher, it is whether backward and
+    forward mode were on.
+    """
+    types = [str(argument.type) for argument in op._schema.arguments]
+    takes_list = types[0] == "List[Tensor]"
+    # The constants stand together. They are counted from the end, as a list may be of any length.
+    places = [place - len(types) for place, kind in enumerate(types) if "Tensor" not in kind]
+    constants = slice(places[0], places[-1] + 1 or None)
+    assert len(types[constants]) == len(places)
 
     def forward(ctx: Any, modes: tuple[bool, bool] | None, *args: Any) -> Any:
         ctx.set_materialize_grads(False)
-        tensors = [arg if isinstance(arg, Tensor) else None for arg in args]
-        ctx.constants = [None if isinstance(arg, Tensor) else arg for arg in args]
-        ctx.modes = modes
+        ctx.modes, ctx.constants = modes, args[constants]
+        tensors = list(args)
+        tensors[constants] = [None] * len(places)
         ctx.save_for_forward(*tensors)
         for position in derivatives.unused(ctx.needs_input_grad[1:]):
             tensors[position] = None
         ctx.save_for_backward(*tensors)
-        with _below_autograd():
-            if modes is None:
-                return op(*args)
-            # `apply` switched both modes off, but the enclosing transforms need them.
-            with torch.set_grad_enabled(modes[0]), forward_ad._set_fwd_grad_enabled(modes[1]):
-                return op(*args)
+        if takes_list:
+            args = list(args[: places[0]]), *ctx.constants
+        if modes is None:
+            out = underneath(*args)
+        else:  # `apply` switched both modes off, but any enclosing transforms need them
+            grad_mode, forward_mode = modes if _transforming() else (False, False)
+            with (
+                _below_autograd(),
+                torch.set_grad_enabled(grad_mode),
+                forward_ad._set_fwd_grad_enabled(forward_mode),
+            ):
+                out = op(*args)
+        return tuple(out) if takes_list else out
 
     def saved(ctx: Any) -> list[Any]:
-        pairs = zip(ctx.saved_tensors, ctx.constants, strict=True)
-        return [constant if tensor is None else tensor for tensor, constant in pairs]
+        args = list(ctx.saved_tensors)
+        args[constants] = ctx.constants
+        return args
 
     def backward(ctx: Any, *grads: Any) -> Any:
         results: list[Any] = [None] * len(ctx.needs_input_grad)
@@ -144,7 +191,7 @@ def _differentiable(
 
     def jvp(ctx: Any, _: None, *tangents: Any) -> Any:
         args = saved(ctx)
-        if ctx.modes is None:
+        if ctx.modes is None or not _transforming():
             return derivatives.jvp(args, *tangents)
         # An enclosing forward-mode transform must see this work, and this level must not.
         with forward_ad._set_fwd_grad_enabled(ctx.modes[1]):
@@ -156,7 +203,8 @@ def _differentiable(
 
     rules: list[Callable[..., Any]] = [forward, backward, jvp]
     methods = {rule.__name__: staticmethod(rule) for rule in rules}
-    function: Any = type(name.title().replace("_", ""), (_SingleLevelFunction,), methods)
+    name = op._opname.title().replace("_", "")
+    function: Any = type(name, (_SingleLevelFunction,), methods)
 
     if takes_list:
         return lambda modes, tensors, *rest: list(function.apply(modes, *tensors, *rest))

@@ -69,7 +69,8 @@ def _group_by_key(keys: Tensor, count: int, label: str) -> tuple[Tensor, Tensor]
     return ptr, order
 
 
-def _upload(vector: Tensor, device: torch.device) -> Tensor:
+def _upload(vector: Tensor, where: str) -> Tensor:
+    device = torch.device(where)
     if device.type != "cuda":
         return vector.to(device)
     # A copy from pageable memory would wait for the GPU.
@@ -93,7 +94,8 @@ group_by_key = define(
     _groups_shape,
 )
 upload = define(
-    "upload(Tensor vector, Device device) -> Tensor",
+    # As a string, since `torch.jit.trace` cannot record a device.
+    "upload(Tensor vector, str device) -> Tensor",
     _upload,
     lambda vector, device: torch.empty_like(vector, device=device),
 )
@@ -101,5 +103,5 @@ upload = define(
 
 def on_device(vector: Tensor, device: torch.device) -> Tensor:
     """Moves a host tensor of a plan to `device`, without waiting for it."""
-    moved: Tensor = vector if vector.device == device else upload(vector, device)
+    moved: Tensor = vector if vector.device == device else upload(vector, str(device))
     return moved

@@ -8,7 +8,7 @@ from torch import Tensor
 from opsdispatch.dispatch import record, select
 from opsdispatch.ops import bounds
 from opsdispatch.ops.arguments import require_like, require_values
-from opsdispatch.ops.operator import Args, Needs, add_terms, define
+from opsdispatch.ops.operator import Args, Needs, add_terms, define, is_recording
 from opsdispatch.ops.plans import require_plan_tensors
 
 
@@ -48,9 +48,10 @@ def check_plan(
 
 
 def precision_flags(inputs: Tensor) -> tuple[str, ...]:
-    # torch's older getters raise once this setting has been used.
-    on_gpu = inputs.is_cuda and inputs.dtype == torch.float32
-    return ("tf32",) if on_gpu and torch.backends.cuda.matmul.fp32_precision == "tf32" else ()
+    if inputs.dtype != torch.float32 or not inputs.is_cuda:
+        return ()
+    # `torch.backends.cuda.matmul.fp32_precision`. The older getters raise once that has been set.
+    return ("tf32",) if torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32" else ()
 
 
 def _fill_leftover(out: Tensor, ptr: Tensor, order: Tensor | None, value: float) -> None:
@@ -69,6 +70,13 @@ def _product_shape(inputs: Tensor, other: Tensor, *_: Any) -> Tensor:
     return inputs.new_empty((inputs.shape[0], other.shape[2]))
 
 
+def _guard_product(
+    inputs: Tensor, other: Tensor, bias: Tensor | None, ptr: Tensor, order: Tensor | None, _: str
+) -> None:
+    check_operands("segment_matmul", inputs, other, bias)
+    check_plan("segment_matmul", ptr, order, inputs.shape[0], other.shape[0])
+
+
 def run_product(
     inputs: Tensor,
     other: Tensor,
@@ -77,10 +85,7 @@ def run_product(
     order: Tensor | None,
     backend: str,
 ) -> Tensor:
-    # Checked here too, since a traced program comes without the public function.
-    check_operands("segment_matmul", inputs, other, bias)
     rows, (segments, k, n) = inputs.shape[0], other.shape
-    check_plan("segment_matmul", ptr, order, rows, segments)
     require_plan_tensors(inputs, ptr, order)
     flags = precision_flags(inputs)
     if not other.is_contiguous():
@@ -187,6 +192,7 @@ product = define(
     run_product,
     _product_shape,
     _ProductDerivatives(),
+    guard=_guard_product,
 )
 outer = define(
     "outer(Tensor inputs, Tensor grads, Tensor ptr, Tensor? order, bool with_sums, str backend)"
@@ -195,3 +201,14 @@ outer = define(
     _outer_shapes,
     _OuterDerivatives(),
 )
+
+
+def checked_product(
+    inputs: Tensor, other: Tensor, ptr: Tensor, order: Tensor | None, backend: str
+) -> Tensor:
+    """For a caller that has a sound plan, but operands that nobody has checked."""
+    args = inputs, other, None, ptr, order, backend
+    if not is_recording():
+        _guard_product(*args)
+    out: Tensor = product(*args)
+    return out
