@@ -151,12 +151,18 @@ class _SumDerivatives:
         inputs, weight, spoiled, rows, backend = args[:5]
         links = Links(*args[5:])
         grad = grad.contiguous() if spoiled is None else grad.masked_fill(spoiled[:, None], 0)
-        d_inputs = d_weight = None
+        d_inputs = d_weight = lost = None
+        if spoiled is not None and weight is not None:
+            # A zero gradient is not enough where it meets an infinity or a NaN.
+            links = links._replace(owner=(owner := links.owners(rows)))
+            lost = torch.cat([spoiled, spoiled.new_ones(1)]).index_select(0, owner)[:, None]
+            weight = weight.masked_fill(lost, 0) if needs_grad[0] else weight
         if needs_grad[0]:
             back, back_weight = links.backwards(rows, None if weight is None else weight.conj())
             d_inputs = weighted_sum(grad, back_weight, back, backend)
         if needs_grad[1]:
             d_weight = gathered_dot(grad, inputs.conj(), weight.shape[1], links, backend)
+            d_weight = d_weight if lost is None else d_weight.masked_fill(lost, 0)
         return d_inputs, d_weight
 
     def jvp(self, args: Args, d_inputs: Any, d_weight: Any, *_: None) -> Any:

@@ -1,8 +1,9 @@
 """`grouped_matmul`, and the grouped outer product that is its derivative.
 
-Both operators take their operands as one list: all of the first kind, then all of the next.
+The operators take their operands as one list: all of the first kind, then all of the next.
 """
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -54,6 +55,12 @@ def grouped_matmul(
     if (dtype := arguments.autocast_dtype(inputs[0])) is not None:
         operands = [arguments.autocast(operand, dtype) for operand in operands]
     return list(_product(operands, len(inputs), request))
+
+
+def _product(operands: Tensors, groups: int, backend: str) -> list[Tensor]:
+    op = _biased_product if len(operands) > 2 * groups else _plain_product
+    outs: list[Tensor] = op(operands, groups, backend)
+    return outs
 
 
 def _tensors(name: str, given: Any, count: int | None) -> list[Tensor]:
@@ -112,22 +119,45 @@ def _one_segment(rows: Tensor) -> Tensor:
     return on_device(torch.tensor([0, rows.shape[0]], device="cpu"), rows.device)
 
 
+def _by_layout(others: Tensors) -> tuple[list[int], list[int]]:
+    """The groups whose matrix goes to a kernel upright, and those whose goes transposed.
+
+    One that lies both ways, or must be copied anyway, never causes a second launch.
+    """
+    groups = list(range(len(others)))
+    bent = [group for group in groups if not others[group].is_contiguous()]
+    transposed = {group for group in bent if others[group].mT.is_contiguous()}
+    if not transposed:
+        return groups, []
+    rest = [group for group in groups if group not in transposed]
+    if any(
+        others[group].is_contiguous() and not others[group].mT.is_contiguous() for group in rest
+    ):
+        return rest, sorted(transposed)
+    return [], groups
+
+
+def _packed_transposed(matrix: Tensor) -> Tensor:
+    return matrix if matrix.stride() == (1, matrix.shape[0]) else matrix.mT.contiguous().mT
+
+
 def _run_product(operands: Tensors, groups: int, backend: str) -> list[Tensor]:
     outs = _product_shapes(operands, groups, backend)
     inputs, others, biases = _split(operands, groups)
-    upright = [group for group in range(groups) if not others[group].mT.is_contiguous()]
-    if all(other.is_contiguous() for other in others):
-        upright = list(range(groups))
-    transposed = sorted(set(range(groups)).difference(upright))
+    upright, transposed = _by_layout(others)
     for members, flags in (upright, ()), (transposed, ("transposed",)):
         if not members:
             continue
         lefts = [inputs[group].contiguous() for group in members]
-        rights = [others[group] if flags else others[group].contiguous() for group in members]
+        pack = _packed_transposed if flags else Tensor.contiguous
+        rights = [pack(others[group]) for group in members]
         addends = [biases[group].contiguous() for group in members] if biases else None
         choice = _choose(backend, "grouped_matmul", lefts, rights, *flags, *["bias"] * bool(biases))
         if choice.run is not once_for_each_group:
-            record(choice).run([outs[group] for group in members], lefts, rights, addends)
+            record(choice)
+            targets = [outs[group] for group in members]
+            if any(map(Tensor.numel, targets)):
+                choice.run(targets, lefts, rights, addends)
             continue
         for group in members:
             bias, plan = biases[group][None] if biases else None, _one_segment(inputs[group])
@@ -149,7 +179,9 @@ def _run_outer(operands: Tensors, groups: int, with_sums: bool, backend: str) ->
     outs, sums = results[:groups], results[groups:]
     choice = _choose(backend, "grouped_outer", inputs, outs, *["bias"] * with_sums)
     if choice.run is not once_for_each_group:
-        record(choice).run(outs, sums or None, inputs, grads)
+        record(choice)
+        if any(map(Tensor.numel, results)):
+            choice.run(outs, sums or None, inputs, grads)
         return results
     for group, (left, right) in enumerate(zip(inputs, grads, strict=True)):
         out, total = products.run_outer(left, right, _one_segment(left), None, with_sums, backend)
@@ -157,6 +189,25 @@ def _run_outer(operands: Tensors, groups: int, with_sums: bool, backend: str) ->
         if with_sums:
             sums[group].copy_(total[0])
     return results
+
+
+def _multiply(operands: Tensors, groups: int, backend: str) -> Tensors:
+    """`_product`, even under `is_grads_batched`, whose kind of `vmap` cannot pass it lists."""
+    if not any(map(_is_batched_the_old_way, operands)):
+        return _product(operands, groups, backend)
+    inputs, others, biases = _split(operands, groups)
+    outs = list(map(torch.mm, inputs, others))
+    return list(map(torch.add, outs, biases)) if biases else outs
+
+
+def _multiply_outer(operands: Tensors, groups: int, with_sums: bool, backend: str) -> Tensors:
+    """Likewise `_outer`."""
+    if not any(map(_is_batched_the_old_way, operands)):
+        outs: Tensors = _outer(operands, groups, with_sums, backend)
+        return outs
+    inputs, grads, _ = _split(operands, groups)
+    outs = [left.t() @ right for left, right in zip(inputs, grads, strict=True)]
+    return [*outs, *(grad.sum(0) for grad in grads if with_sums)]
 
 
 def _products(terms: Sequence[Args | None], backend: str) -> list[Tensor | None]:
@@ -167,7 +218,7 @@ def _products(terms: Sequence[Args | None], backend: str) -> list[Tensor | None]
         present = {place: term for place, term in enumerate(given) if len(term) == length}
         if present:
             flat = [each[kind] for kind in range(length) for each in present.values()]
-            for place, out in zip(present, _product(flat, len(present), backend), strict=True):
+            for place, out in zip(present, _multiply(flat, len(present), backend), strict=True):
                 results[place] = out
     return results
 
@@ -179,7 +230,8 @@ def _outers(terms: Sequence[Args | None], with_sums: bool, backend: str) -> list
     if present:
         flat = [term[kind] for kind in (0, 1) for term in present.values()]
         places = [*present, *(len(terms) + place for place in present if with_sums)]
-        for place, out in zip(places, _outer(flat, len(present), with_sums, backend), strict=True):
+        outs = _multiply_outer(flat, len(present), with_sums, backend)
+        for place, out in zip(places, outs, strict=True):
             results[place] = out
     return results
 
@@ -191,25 +243,22 @@ def _affine(left: Tensor, right: Tensor | None, bias: Tensor | None) -> Args | N
     return None if bias is None else (left[:, :0], bias.new_empty((0, bias.shape[0])), bias)
 
 
-def _backward_by_group(inputs: Tensors, others: Tensors, grads: Sequence[Any]) -> Args:
-    """For `is_grads_batched`, whose kind of `vmap` cannot pass lists to an operator."""
-    gradients = [
-        (None,) * 3 if grad is None else (grad @ right.mH, left.mH @ grad, grad.sum(0))
-        for left, right, grad in zip(inputs, others, grads, strict=True)
-    ]
-    return [each[kind] for kind in range(3) for each in gradients]
-
-
 class _ProductDerivatives:
+    def __init__(self, operands_per_group: int) -> None:
+        self._operands_per_group = operands_per_group
+
     def unused(self, needs_grad: Needs) -> list[int]:
-        return []
+        groups = (len(needs_grad) - 2) // self._operands_per_group
+        for_inputs, for_others, for_biases = _split(needs_grad[:-2], groups)
+        # The outer product gives a bias its gradient, and so reads the inputs.
+        for_outer = list(map(operator.or_, for_others, for_biases)) or for_others
+        read = (*for_outer, *for_inputs, *[False] * len(for_biases))
+        return [position for position, is_read in enumerate(read) if not is_read]
 
     def backward(self, args: Args, needs_grad: Needs, *grads: Tensor | None) -> Args:
         *operands, groups, backend = args
         inputs, others, biases = _split(operands, groups)
         for_inputs, for_others, for_biases = _split(needs_grad[:-2], groups)
-        if any(grad is not None and _is_batched_the_old_way(grad) for grad in grads):
-            return _backward_by_group(inputs, others, grads)[: len(operands)]
         by_others: list[Args | None] = [None] * groups
         by_inputs: list[Args | None] = [None] * groups
         for group, grad in enumerate(grads):
@@ -252,16 +301,21 @@ class _OuterDerivatives:
         *operands, groups, with_sums, backend = args
         pairs = zip(operands, tangents, strict=False)
         filled = [torch.zeros_like(each) if d is None else d for each, d in pairs]
-        firsts = _outer([*filled[:groups], *operands[groups:]], groups, False, backend)
-        seconds = _outer([*operands[:groups], *filled[groups:]], groups, with_sums, backend)
+        firsts = _multiply_outer([*filled[:groups], *operands[groups:]], groups, False, backend)
+        seconds = _multiply_outer(
+            [*operands[:groups], *filled[groups:]], groups, with_sums, backend
+        )
         return (*map(torch.add, firsts, seconds), *seconds[groups:])
 
 
-_product = define(
-    "grouped_product(Tensor[] operands, int groups, str backend) -> Tensor[]",
-    _run_product,
-    _product_shapes,
-    _ProductDerivatives(),
+_plain_product, _biased_product = (
+    define(
+        f"{name}(Tensor[] operands, int groups, str backend) -> Tensor[]",
+        _run_product,
+        _product_shapes,
+        _ProductDerivatives(operands_per_group),
+    )
+    for name, operands_per_group in (("grouped_product", 2), ("grouped_biased_product", 3))
 )
 _outer = define(
     "grouped_outer(Tensor[] operands, int groups, bool with_sums, str backend) -> Tensor[]",
