@@ -3,10 +3,11 @@ import pickle
 
 import pytest
 import torch
+import torch_geometric
 import torch_geometric.nn as pyg
 from torch.testing import assert_close
 
-from opsdispatch import Segments
+from opsdispatch import Segments, explain
 from opsdispatch.nn import HeteroLinear
 
 
@@ -23,7 +24,16 @@ def batch(device):
 
 
 @pytest.mark.parametrize("in_channels", [8, -1])
-@pytest.mark.parametrize("options", [{}, {"bias": False}, {"weight_initializer": "glorot"}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"bias": False},
+        {"weight_initializer": "glorot"},
+        {"weight_initializer": "uniform", "bias_initializer": "zeros"},
+        {"weight_initializer": "kaiming_uniform", "bias_initializer": None},
+    ],
+)
 def test_matches_pyg_from_the_same_seed(device, batch, in_channels, options):
     x, types = batch
     results, texts = [], []
@@ -34,6 +44,29 @@ def test_matches_pyg_from_the_same_seed(device, batch, in_channels, options):
         texts.append(repr(layer))
     assert_close(*results, rtol=1e-4, atol=1e-4)
     assert texts[0] == texts[1]
+
+
+@pytest.mark.parametrize("option", ["weight_initializer", "bias_initializer"])
+def test_unknown_initializer_raises(option):
+    with pytest.raises(RuntimeError, match="initializer 'nope' not supported"):
+        HeteroLinear(8, 16, 5, **{option: "nope"})
+
+
+@pytest.mark.parametrize("flag", [None, False, True])
+def test_use_segment_matmul_changes_nothing(device, batch, monkeypatch, flag):
+    ours, theirs = twins(device, 8, 16, 5)
+    expected = theirs(*batch)
+    monkeypatch.setattr(torch_geometric.backend, "use_segment_matmul", flag)
+    assert [entry.op for entry in explain(ours, *batch)] == ["segment_matmul"]
+    assert_close(ours(*batch), expected)
+    assert torch_geometric.backend.use_segment_matmul is flag
+
+
+def test_repr_of_a_lazy_layer_gains_its_width(device, batch):
+    for layer in twins(device, -1, 16, 5, bias=False):
+        assert repr(layer) == "HeteroLinear(-1, 16, num_types=5, bias=False)"
+        layer(*batch)
+        assert repr(layer) == "HeteroLinear(8, 16, num_types=5, bias=False)"
 
 
 def test_state_dict_loads_both_ways(device, batch):

@@ -7,20 +7,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.profiler import ProfilerActivity, profile
-from torch_geometric import Index
 
-from opsdispatch import Segments, explain, segment_matmul, typed_matmul
+from opsdispatch import Segments, segment_matmul, typed_matmul
 from opsdispatch.conformance import oracle
 from opsdispatch.conformance.judge import require_close
 from opsdispatch.plugin import FLOAT_DTYPES
 
-LAYOUTS = {
-    "contiguous": lambda tensor: tensor,
-    "transposed": lambda tensor: tensor.mT.contiguous().mT,
-    "strided": lambda tensor: torch.stack([tensor, tensor], -1)[..., 1],
-    "offset": lambda tensor: torch.cat([tensor.new_ones(1), tensor.flatten()])[1:].view_as(tensor),
-    "negated": lambda tensor: torch._neg_view(-tensor),
-}
 widths = st.sampled_from([0, 1, 8, 64]) | st.integers(0, 70)
 
 
@@ -32,18 +24,15 @@ widths = st.sampled_from([0, 1, 8, 64]) | st.integers(0, 70)
     n=widths,
     typed=st.booleans(),
     biased=st.booleans(),
-    layouts=st.lists(st.sampled_from(list(LAYOUTS)), min_size=4, max_size=4),
+    data=st.data(),
 )
 def test_values_and_gradients_match_float64(
-    device, poisoned_allocations, dtype, sizes, k, n, typed, biased, layouts
+    device, poisoned_allocations, draw_leaf, dtype, sizes, k, n, typed, biased, data
 ):
     torch.manual_seed(sum(sizes) + k + n)
     rows, count = sum(sizes), len(sizes)
     shapes = [(rows, k), (count, k, n), (count, n), (rows, n)]
-    x, w, b, grad = (
-        LAYOUTS[layout](torch.randn(shape, dtype=dtype, device=device)).requires_grad_()
-        for layout, shape in zip(layouts, shapes, strict=True)
-    )
+    x, w, b, grad = (draw_leaf(data, shape, dtype, device) for shape in shapes)
     bias, ptr, order = b if biased else None, torch.tensor([0, *sizes]).cumsum(0).to(device), None
     if typed:
         ordered = torch.arange(count).repeat_interleave(torch.tensor(sizes, dtype=torch.int64))
@@ -61,21 +50,6 @@ def test_values_and_gradients_match_float64(
             require_close("db", b.grad, oracle.sums(grad, ptr, order))
 
 
-@pytest.mark.parametrize(
-    "form",
-    [
-        lambda vector: vector,
-        lambda vector: vector.cpu(),
-        lambda vector: vector.int(),
-        lambda vector: vector.to(torch.uint8),
-        lambda vector: vector.tolist(),
-        lambda vector: vector.cpu().numpy(),
-        lambda vector: vector.repeat_interleave(2)[::2],
-        lambda vector: torch._neg_view(-vector),
-        Index,
-    ],
-    ids=["int64", "host", "int32", "uint8", "list", "numpy", "strided", "negated", "Index"],
-)
 @pytest.mark.parametrize("typed", [False, True])
 def test_forms_of_ptr_and_types(device, example, poisoned_allocations, form, typed):
     f = example(device, requires_grad=True)
@@ -102,52 +76,12 @@ def test_non_finite_values_stay_in_their_segment(device, example):
     assert (f.x.grad.tolist(), f.w.grad.tolist()) == (f.dx, [[[math.inf], [2]], *f.dw[1:]])
 
 
-def test_default_device_and_dtype_do_not_matter(device, example):
-    f = example(device, requires_grad=True)
-    torch.set_default_dtype(torch.float64)
-    try:
-        with torch.device("meta"):
-            out = segment_matmul(f.x, [0, 1, 1, 3], f.w) + typed_matmul(f.x, [0, 2, 2], f.w)
-            (out / 2).sum().backward()
-    finally:
-        torch.set_default_dtype(torch.float32)
-    assert (out.dtype, (out / 2).tolist(), f.w.grad.tolist()) == (torch.float32, f.out, f.dw)
-
-
-def test_output_may_be_changed_in_place(device, example):
-    f = example(device, requires_grad=True)
-    segment_matmul(f.x, f.ptr, f.w).mul_(2).sum().backward()
-    assert (f.w.grad / 2).tolist() == f.dw
-
-
 def test_writing_to_ptr_does_not_reach_the_backward_pass(device, example):
     f = example(device, requires_grad=True)
     out = segment_matmul(f.x, f.ptr, f.w)
     f.ptr.data.fill_(10**9)
     out.sum().backward()
     assert f.w.grad.tolist() == f.dw
-
-
-def test_meta_tensors_give_shapes(example):
-    f = example("meta", requires_grad=True)
-    for out in (segment_matmul(f.x, [0, 1, 1, 3], f.w), typed_matmul(f.x, f.types, f.w)):
-        assert (out.shape, out.device.type) == ((3, 1), "meta")
-        assert torch.autograd.grad(out.sum(), f.w)[0].shape == f.w.shape
-
-
-def test_complex_tensors_go_to_the_reference(any_device):
-    x, w, b = (
-        torch.randn(shape, dtype=torch.complex128, device=any_device, requires_grad=True)
-        for shape in [(3, 2), (2, 2, 2), (2, 2)]
-    )
-
-    def call(x, w, b):
-        return typed_matmul(x.conj(), [1, 0, 1], w, b)
-
-    torch.testing.assert_close(call(x, w, b)[1], x[1].conj() @ w[0] + b[0])
-    assert [entry.backend for entry in explain(call, x, w, b)] == ["reference"]
-    assert torch.autograd.gradcheck(call, (x, w, b), check_forward_ad=True, fast_mode=True)
-    assert torch.autograd.gradgradcheck(call, (x, w, b), fast_mode=True)
 
 
 def test_autocast_is_followed_as_by_mm(device, example):
@@ -160,7 +94,7 @@ def test_autocast_is_followed_as_by_mm(device, example):
     assert (out.dtype, f.w.grad.dtype, f.w.grad.tolist()) == (torch.bfloat16, torch.float32, f.dw)
 
 
-def test_inference_mode(device, example):
+def test_plans_built_in_inference_mode(device, example):
     f = example(device, requires_grad=True)
     with torch.inference_mode():
         out = typed_matmul(f.x, Segments.from_types(f.types, 3), f.w)

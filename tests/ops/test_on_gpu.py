@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from opsdispatch import Segments, explain, segment_matmul, typed_matmul
+from opsdispatch import Segments, explain, grouped_matmul, segment_matmul, segment_sum, typed_matmul
 from opsdispatch.conformance import oracle
 from opsdispatch.conformance.judge import require_close
 
@@ -23,7 +23,17 @@ def as_lists(tensors):
     return [tensor.tolist() for tensor in tensors]
 
 
-def test_calls_do_not_wait_for_the_gpu(cuda, example):
+def without_waiting(steps):
+    """The results of a second call, after the first has built the kernels."""
+    steps()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        return steps()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def test_calls_do_not_wait_for_the_gpu(cuda, example, typed_products):
     f = example(cuda, requires_grad=True)
     host_ptr = f.ptr.cpu()
 
@@ -31,32 +41,43 @@ def test_calls_do_not_wait_for_the_gpu(cuda, example):
         ptrs = [f.ptr, host_ptr, [0, 1, 1, 3], Segments.from_ptr(f.ptr)]
         types = [f.types, [0, 2, 2], Segments.from_types(f.types, 3)]
         by_ptr = [step(f, segment_matmul, ptr) for ptr in ptrs]
-        return by_ptr + [step(f, typed_matmul, each) for each in types]
+        by_types = [step(f, typed_matmul, each) for each in types]
+        others = [typed_products[name] for name in ("segment_sum", "grouped_matmul")]
+        return by_ptr + by_types + [step(f, other, each) for other in others for each in types[:2]]
 
-    steps()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        results = steps()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert [as_lists(result) for result in results] == [[f.out, f.dx, f.dw]] * 7
+    assert [as_lists(result) for result in without_waiting(steps)] == [[f.out, f.dx, f.dw]] * 11
 
 
-def test_runs_on_the_current_stream(cuda, example):
+def test_sums_do_not_wait_wherever_their_plan_is(cuda, example):
+    f, index = example(cuda, requires_grad=True), torch.arange(3, device=cuda)
+
+    def steps():
+        ptrs = [f.ptr, [0, 1, 1, 3], Segments.from_ptr(f.ptr)]
+        outs = [segment_sum(f.x, ptr, rows) for ptr in ptrs for rows in (None, index, [0, 1, 2])]
+        return [(out, *torch.autograd.grad(out.sum(), f.x)) for out in outs]
+
+    expected = [[[1, 2], [0, 0], [8, 10]], [[1, 1]] * 3]
+    assert [as_lists(result) for result in without_waiting(steps)] == [expected] * 9
+
+
+def test_runs_on_the_current_stream(cuda, example, typed_product):
     f = example(cuda, requires_grad=True)
-    step(example(cuda, requires_grad=True), typed_matmul, f.types)
+    step(example(cuda, requires_grad=True), typed_product, f.types)
     types = torch.zeros_like(f.types)
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(BUSY_CYCLES)  # a kernel on another stream would overtake the copy
-        result = as_lists(step(f, typed_matmul, types.copy_(f.types)))
+        result = as_lists(step(f, typed_product, types.copy_(f.types)))
     assert result == [f.out, f.dx, f.dw]
 
 
-@pytest.mark.parametrize("typed", [False, True])
-def test_graph_replays_with_another_plan(cuda, example, typed):
+@pytest.mark.parametrize(
+    "name", ["segment_matmul", "typed_matmul", "segment_sum", "grouped_matmul"]
+)
+def test_graph_replays_with_another_plan(cuda, example, typed_products, name):
     f, graph = example(cuda, requires_grad=True), torch.cuda.CUDAGraph()
-    function, wanted = (typed_matmul, f.types) if typed else (segment_matmul, f.ptr)
+    typed = name in typed_products
+    function, wanted = (typed_products[name], f.types) if typed else (segment_matmul, f.ptr)
     plan = torch.tensor([1, 1, 1] if typed else [0, 0, 3, 3], device=cuda)
     step(example(cuda, requires_grad=True), function, plan)
     with torch.cuda.graph(graph):
@@ -66,32 +87,52 @@ def test_graph_replays_with_another_plan(cuda, example, typed):
     plan.copy_(wanted)
     graph.replay()
     assert as_lists(result) == [f.out, f.dx, f.dw]
+    if name == "grouped_matmul":  # it has no plan of its own to find fault with
+        return
     plan[1] = 9
     graph.replay()
     assert result[0][1].isnan()
-    with pytest.raises(ValueError, match=f"{function.__name__}: .*9"):
+    with pytest.raises(ValueError, match=f"{name}: .* (9|18)"):
         function(f.x, wanted, f.w)
 
 
-def test_call_from_a_fresh_thread(cuda, example):
+def test_call_from_a_fresh_thread(cuda, example, typed_product):
     f = example(cuda, requires_grad=True)
-    step(f, typed_matmul, f.types)  # so that no allocation makes the context current by the way
+    step(f, typed_product, f.types)  # so that no allocation makes the context current by the way
     with ThreadPoolExecutor(1) as pool:
-        assert as_lists(pool.submit(step, f, typed_matmul, f.types).result()) == [f.out, f.dx, f.dw]
+        result = pool.submit(step, f, typed_product, f.types).result()
+    assert as_lists(result) == [f.out, f.dx, f.dw]
 
 
-def test_more_than_2_to_the_31_elements(cuda):
+@pytest.fixture
+def huge(cuda):
+    """More than 2**31 elements, all zero but for a last row of ones."""
     if torch.cuda.mem_get_info()[0] < 12 * 2**30:
         pytest.skip("needs 12 GiB of GPU memory")
     x = torch.zeros(2**25 + 1, 64, dtype=torch.float16, device=cuda)
     x[-1] = 1
-    w = x.new_ones(1, 64, 64).requires_grad_()
-    out = segment_matmul(x, None, w)
+    yield x
+    x.data = x.new_empty(0)  # pytest still holds the tensor
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+def test_product_of_more_than_2_to_the_31_elements(huge, grouped):
+    w = huge.new_ones(1, 64, 64).requires_grad_()
+    out = grouped_matmul([huge], [w[0]])[0] if grouped else segment_matmul(huge, None, w)
     assert out[-1].tolist() == [64] * 64
     assert out[:-1].max() == out[:-1].min() == 0
-    assert torch.autograd.grad(out, w, x)[0].eq(1).all()
-    del x, out
-    torch.cuda.empty_cache()
+    assert torch.autograd.grad(out, w, huge)[0].eq(1).all()
+
+
+def test_sum_of_more_than_2_to_the_31_elements(huge):
+    assert segment_sum(huge, [0, 5, len(huge)]).tolist() == [[0] * 64, [1] * 64]
+    weight = huge.new_tensor([2, 3]).requires_grad_()
+    out = segment_sum(huge.requires_grad_(), None, [len(huge) - 1, 0], weight)
+    dx, d_weight = torch.autograd.grad(out.sum(), (huge, weight))
+    assert (out.tolist(), d_weight.tolist()) == ([[2] * 64], [64, 0])
+    assert (dx[0].tolist(), dx[-1].tolist()) == ([3] * 64, [2] * 64)
+    assert dx[1:-1].max() == dx[1:-1].min() == 0
 
 
 @pytest.mark.parametrize("precision", ["ieee", "tf32"])
@@ -101,3 +142,5 @@ def test_tf32_only_where_torch_allows_it(cuda, monkeypatch, precision):
     ptr, allowed = torch.tensor([0, 100, 300], device=cuda), precision == "tf32"
     assert ("tf32" in explain(segment_matmul, x, ptr, w)[0].problem.flags) == allowed
     require_close("out", segment_matmul(x, ptr, w), oracle.product(x, ptr, None, w, None), allowed)
+    assert ("tf32" in explain(grouped_matmul, [x], [w[0]])[0].problem.flags) == allowed
+    require_close("out", grouped_matmul([x], [w[0]])[0], oracle.matmul(x, w[0]), allowed)

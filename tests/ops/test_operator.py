@@ -14,8 +14,9 @@ from opsdispatch import Segments, segment_matmul, typed_matmul
 TYPES = [2, 0, 2, 2, 0]
 
 
-def ours(x, w, b):
-    return typed_matmul(x, TYPES, w, b).sin()
+@pytest.fixture
+def ours(typed_product):
+    return lambda x, w, b: typed_product(x, TYPES, w, b).sin()
 
 
 def plain(x, w, b):
@@ -29,11 +30,12 @@ def operands(device):
 
 
 @pytest.mark.parametrize("wanted", [(0, 1, 2), (0,), (1,), (2,), (0, 2), (1, 2)], ids=str)
-def test_first_and_second_derivatives(operands, wanted):
+def test_first_and_second_derivatives(ours, operands, wanted):
     for position in wanted:
         operands[position].requires_grad_()
-    assert torch.autograd.gradcheck(ours, operands, check_forward_ad=True, fast_mode=True)
-    assert torch.autograd.gradgradcheck(ours, operands, check_fwd_over_rev=True, fast_mode=True)
+    checks = {"check_batched_grad": True, "fast_mode": True}
+    assert torch.autograd.gradcheck(ours, operands, check_forward_ad=True, **checks)
+    assert torch.autograd.gradgradcheck(ours, operands, check_fwd_over_rev=True, **checks)
 
 
 ALL = (0, 1, 2)
@@ -52,22 +54,22 @@ TRANSFORMS = {
 
 
 @pytest.mark.parametrize("name", TRANSFORMS)
-def test_torch_func(operands, name):
+def test_torch_func(ours, operands, name):
     assert_close(ours(*operands), plain(*operands))
     assert_close(TRANSFORMS[name](ours)(*operands), TRANSFORMS[name](plain)(*operands))
 
 
-def test_vmap_over_types(device, example):
+def test_vmap_over_types(device, example, typed_product):
     f = example(device)
     types = torch.stack([f.types, f.types.flip(0)])
-    out = func.vmap(typed_matmul, (None, 0, None))(f.x, types, f.w)
+    out = func.vmap(typed_product, (None, 0, None))(f.x, types, f.w)
     assert out.tolist() == [f.out, [[300], [700], [11]]]
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing(device, example, reentrant):
+def test_checkpointing(device, example, typed_product, reentrant):
     f = example(device, requires_grad=True)
-    checkpoint(typed_matmul, f.x, f.types, f.w, use_reentrant=reentrant).sum().backward()
+    checkpoint(typed_product, f.x, f.types, f.w, use_reentrant=reentrant).sum().backward()
     assert (f.x.grad.tolist(), f.w.grad.tolist()) == (f.dx, f.dw)
 
 
@@ -80,11 +82,14 @@ def from_types(types):
 
 
 PTRS, TYPE_VECS = ([0, 1, 1, 3], [0, 0, 3, 3]), ([0, 2, 2], [1, 1, 1])
-# The function, what makes its plan outside and inside the program, and two plans.
+# The function or its name in `typed_products`, what makes its plan outside and inside the program,
+# and two plans.
 PROGRAMS = {
     "ptr": (segment_matmul, keep, keep, PTRS),
     "host_ptr": (segment_matmul, torch.Tensor.cpu, keep, PTRS),
     "types": (typed_matmul, keep, keep, TYPE_VECS),
+    "sums": ("segment_sum", keep, keep, TYPE_VECS),
+    "groups": ("grouped_matmul", keep, keep, TYPE_VECS),
     "given_ptr_plan": (segment_matmul, Segments.from_ptr, keep, PTRS),
     "given_type_plan": (typed_matmul, from_types, keep, TYPE_VECS),
     "builds_size_plan": (segment_matmul, torch.diff, Segments.from_sizes, PTRS),
@@ -93,13 +98,19 @@ PROGRAMS = {
 
 
 class Program(torch.nn.Module):
-    def __init__(self, name, device):
+    def __init__(self, device, function, outside, inside, plans):
         super().__init__()
-        self.function, outside, self.inside, plans = PROGRAMS[name]
+        self.function, self.inside = function, inside
         self.plans = [outside(torch.tensor(plan, device=device)) for plan in plans]
 
     def forward(self, x, plan, w):
         return self.function(x, self.inside(plan), w)
+
+
+@pytest.fixture
+def program(device, typed_products, name):
+    function, *rest = PROGRAMS[name]
+    return Program(device, typed_products.get(function, function), *rest)
 
 
 def check_both_plans(run, program, f):
@@ -110,11 +121,13 @@ def check_both_plans(run, program, f):
 
 
 @pytest.mark.parametrize(
-    ("name", "compiler"), [*((name, "aot_eager") for name in PROGRAMS), ("types", "inductor")]
+    ("name", "compiler"),
+    [(name, "aot_eager") for name in PROGRAMS]
+    + [(name, "inductor") for name in ("types", "sums", "groups")],
 )
-def test_compiles_once_for_all_segment_sizes(device, example, name, compiler):
+def test_compiles_once_for_all_segment_sizes(device, example, program, compiler):
     torch.compiler.reset()
-    program, counter = Program(name, device), CompileCounterWithBackend(compiler)
+    counter = CompileCounterWithBackend(compiler)
     compiled = torch.compile(program, fullgraph=True, backend=counter)
     check_both_plans(compiled, program, example(device, requires_grad=True))
     assert counter.frame_count == 1
@@ -133,15 +146,15 @@ def test_compiles_once_for_all_row_counts(device):
 
 @pytest.mark.parametrize("strict", [False, True])
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_export(device, example, name, strict):
-    program, f = Program(name, device), example(device, requires_grad=True)
+def test_export(device, example, program, strict):
+    f = example(device, requires_grad=True)
     exported = torch.export.export(program, (f.x, program.plans[0], f.w), strict=strict)
     check_both_plans(exported.module(), program, f)
 
 
 @pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
 @pytest.mark.parametrize("name", [name for name in PROGRAMS if not name.startswith("given")])
-def test_trace_survives_saving(device, example, name):
-    program, f, file = Program(name, device), example(device, requires_grad=True), io.BytesIO()
+def test_trace_survives_saving(device, example, program):
+    f, file = example(device, requires_grad=True), io.BytesIO()
     torch.jit.save(torch.jit.trace(program, (f.x, program.plans[0], f.w)), file)
     check_both_plans(torch.jit.load(io.BytesIO(file.getvalue())), program, f)
