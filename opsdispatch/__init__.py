@@ -5,7 +5,15 @@ from typing import TypeVar
 import torch
 
 from opsdispatch.dispatch import BackendError, explain, use_backend
-from opsdispatch.ops import Segments, grouped_matmul, segment_matmul, segment_sum, typed_matmul
+from opsdispatch.ops import (
+    Segments,
+    grouped_matmul,
+    linear_scan,
+    scan,
+    segment_matmul,
+    segment_sum,
+    typed_matmul,
+)
 from opsdispatch.plugin import hookimpl
 
 __all__ = [
@@ -15,6 +23,8 @@ __all__ = [
     "explain",
     "grouped_matmul",
     "hookimpl",
+    "linear_scan",
+    "scan",
     "segment_matmul",
     "segment_sum",
     "typed_matmul",

@@ -33,6 +33,15 @@ in no segment, and the core fills their rows of the output (see `Kernel.fills_le
     `out[j, h]`, in `sum_dtype`, is the dot product of part `h` of `left[left_index[j]]` and of
     `right[right_index[j]]` (`right[j]` if `right_index` is None).
 
+`scan(out, x, ptr)`
+    Both are `[batches, length, width]`, in floats or int64, and `ptr` cuts each batch's length. The
+    flags name one of `SCAN_OPS`, and may add `exclusive` and `reverse`. On a device other than the
+    host, `ptr[-1]` may fall short of the length: then all of `out` is leftover.
+
+`linear_scan(out, a, b, ptr, initial)`
+    Likewise `out[t] = a[t] * out[t - 1] + b[t]`, where `a` is `[batches, length, heads]`. `initial`
+    is `[segments, batches, width]`, or None: then a segment's first `a` has no effect, even as NaN.
+
 Three primitives build plans from unchecked input, and describe what is wrong with it in `fault`:
 
 `check_ptr(out, ptr, rows, fault, site)`
@@ -62,6 +71,7 @@ __all__ = [
     "API_VERSION",
     "FLOAT_DTYPES",
     "PRIMITIVES",
+    "SCAN_OPS",
     "Backend",
     "Device",
     "Fault",
@@ -82,10 +92,13 @@ PRIMITIVES = (
     "grouped_outer",
     "segment_sum",
     "gathered_dot",
+    "scan",
+    "linear_scan",
     "check_ptr",
     "check_index",
     "group_by_key",
 )
+SCAN_OPS = ("sum", "prod", "max", "min", "logsumexp")
 FLOAT_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
 hookimpl = pluggy.HookimplMarker("opsdispatch")
@@ -145,8 +158,8 @@ class Problem:
     segments: int = 0
     """Likewise for the number of segments."""
     flags: frozenset[str] = frozenset()
-    """The optional tensors that are given (`order`, `bias`, `index`, `weight`), and `transposed`,
-    `tf32` (allowed, not demanded) and `zero_leftover`."""
+    """The optional tensors that are given (`order`, `bias`, `index`, `weight`, `initial`), a scan's
+    options, `transposed`, `tf32` (allowed, not demanded) and `zero_leftover`."""
 
     @property
     def leftover(self) -> float:

@@ -4,7 +4,15 @@ from functools import partial
 
 import torch
 
-from opsdispatch.backends.cuda import gather, grouped, plans, segment_matmul, segment_outer, tiling
+from opsdispatch.backends.cuda import (
+    gather,
+    grouped,
+    plans,
+    scan,
+    segment_matmul,
+    segment_outer,
+    tiling,
+)
 from opsdispatch.backends.cuda.probe import probe
 from opsdispatch.plugin import API_VERSION, FLOAT_DTYPES, Backend, Kernel, hookimpl
 
@@ -42,6 +50,6 @@ def opsdispatch_backends() -> list[Backend]:
             api_version=API_VERSION,
             device_types=["cuda"],
             probe=probe,
-            kernels=kernels + gather.KERNELS + plans.KERNELS,
+            kernels=kernels + gather.KERNELS + scan.KERNELS + plans.KERNELS,
         )
     ]

@@ -2,7 +2,16 @@
 
 from opsdispatch.ops.grouped import grouped_matmul
 from opsdispatch.ops.matmul import segment_matmul, typed_matmul
+from opsdispatch.ops.scans import linear_scan, scan
 from opsdispatch.ops.segment_sum import segment_sum
 from opsdispatch.ops.segments import Segments
 
-__all__ = ["Segments", "grouped_matmul", "segment_matmul", "segment_sum", "typed_matmul"]
+__all__ = [
+    "Segments",
+    "grouped_matmul",
+    "linear_scan",
+    "scan",
+    "segment_matmul",
+    "segment_sum",
+    "typed_matmul",
+]

@@ -36,18 +36,22 @@ def require_values(function: str, name: str, tensor: Tensor) -> None:
         )
 
 
-def require_like(function: str, name: str, tensor: Tensor, inputs: Tensor) -> None:
+def require_like(
+    function: str, name: str, tensor: Tensor, inputs: Tensor, of: str = "inputs"
+) -> None:
     if tensor.dtype != inputs.dtype:
         raise TypeError(
-            f"{function}: {name} must have the dtype of inputs, {inputs.dtype}, got {tensor.dtype}"
+            f"{function}: {name} must have the dtype of {of}, {inputs.dtype}, got {tensor.dtype}"
         )
-    require_beside(function, name, tensor, inputs)
+    require_beside(function, name, tensor, inputs, of)
 
 
-def require_beside(function: str, name: str, tensor: Tensor, inputs: Tensor) -> None:
+def require_beside(
+    function: str, name: str, tensor: Tensor, inputs: Tensor, of: str = "inputs"
+) -> None:
     if tensor.device != inputs.device:
         raise ValueError(
-            f"{function}: {name} must be on the device of inputs, {inputs.device}, "
+            f"{function}: {name} must be on the device of {of}, {inputs.device}, "
             f"got {tensor.device}"
         )
 

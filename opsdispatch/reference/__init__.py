@@ -1,7 +1,7 @@
 """Every primitive in plain torch: it runs anywhere, and in float64 it is the oracle."""
 
 from opsdispatch.plugin import API_VERSION, Backend, Device, Kernel, Run, hookimpl
-from opsdispatch.reference import gather, plans, products
+from opsdispatch.reference import gather, plans, products, scans
 
 _RUNS: list[Run] = [
     products.segment_matmul,
@@ -23,6 +23,10 @@ def opsdispatch_backends() -> list[Backend]:
             name="reference",
             api_version=API_VERSION,
             probe=lambda: [Device(name="any torch device")],
-            kernels=[Kernel(op=run.__name__, name="torch", run=run, rank=0) for run in _RUNS],
+            kernels=[Kernel(op=run.__name__, name="torch", run=run, rank=0) for run in _RUNS]
+            + [
+                Kernel(op=op, name="torch", build=scans.build, rank=0)
+                for op in ("scan", "linear_scan")
+            ],
         )
     ]

@@ -14,12 +14,13 @@ from opsdispatch.backends.cuda import (
     gather,
     grouped,
     plans,
+    scan,
     segment_matmul,
     segment_outer,
 )
 from opsdispatch.backends.cuda import toolchain as toolchain_module
 from opsdispatch.backends.cuda.runtime import Chip
-from opsdispatch.plugin import FLOAT_DTYPES, Problem, Unavailable
+from opsdispatch.plugin import FLOAT_DTYPES, SCAN_OPS, Problem, Unavailable
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux", reason="the test tools include NVRTC there"
@@ -51,6 +52,9 @@ def variants(tensor_cores):
 def other_variants():
     for dtype in FLOAT_DTYPES:
         yield from (gather.variant(dtype, length) for length in (1, 16 // dtype.itemsize))
+    dtypes = [torch.float32, torch.int64, torch.bfloat16, torch.float64, torch.float16]
+    yield from (scan.variant(dtype, op)[0] for dtype, op in zip(dtypes, SCAN_OPS, strict=True))
+    yield from (scan.variant(dtype, "linear")[0] for dtype in (torch.float32, torch.float64))
     problem = Problem(op="", device=torch.device("cuda"), dtype=torch.float32, k=64, n=64)
     for size, tensor_cores in zip(grouped.TABLE_SIZES, (False, True), strict=True):
         product = segment_matmul.choose(problem, tensor_cores)
