@@ -32,5 +32,15 @@ def accelerate(model: Model) -> Model:
         if ours := _REPLACEMENTS.get(type(layer)):
             layer.__class__ = ours
             if isinstance(layer, torch_geometric.nn.MessagePassing):
-                layer._set_jittable_templates()
+                _generate_propagate(layer)
     return model
+
+
+def _generate_propagate(layer: Any) -> None:
+    """Has PyG set up the layer's new class, as it does in a constructor."""
+    # A layer that was explained has a `propagate` of its own. Seeing that, PyG would set up the
+    # class a second time, after which all its instances would ignore explanation masks.
+    own = layer.__dict__.pop("propagate", None)
+    layer._set_jittable_templates()
+    if own is not None:
+        layer.propagate = own

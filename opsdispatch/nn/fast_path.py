@@ -6,6 +6,12 @@ import torch
 from torch import Tensor
 from torch.jit._trace import is_tracing
 from torch.nn import Module, Parameter
+from torch.nn.modules.module import (
+    _global_backward_hooks,
+    _global_backward_pre_hooks,
+    _global_forward_hooks,
+    _global_forward_pre_hooks,
+)
 from torch_geometric import EdgeIndex, Index
 from torch_geometric.nn import MessagePassing
 
@@ -18,6 +24,8 @@ def is_untouched(module: Any, *types: type) -> bool:
         type(module) in types
         and not (module._forward_hooks or module._forward_pre_hooks)
         and not (module._backward_hooks or module._backward_pre_hooks)
+        and not (_global_forward_hooks or _global_forward_pre_hooks)
+        and not (_global_backward_hooks or _global_backward_pre_hooks)
         and "forward" not in module.__dict__
         and (torch.compiler.is_compiling() or _has_plain_parameters(module))
     )
@@ -30,9 +38,9 @@ def _has_plain_parameters(module: Module) -> bool:
 
 def passes_messages_plainly(layer: Any, pyg_class: Any) -> bool:
     """Whether `propagate` would run the steps of PyG's own layer, and nothing else."""
-    cls, own = type(layer), layer.__dict__
+    cls, own, propagate = type(layer), layer.__dict__, layer.propagate
     # PyG generates each class a `propagate`, in a module named after it.
-    origin = layer.propagate.__module__
+    origin = propagate.__module__
     return (
         not layer.explain
         and layer.node_dim == 0
@@ -44,6 +52,7 @@ def passes_messages_plainly(layer: Any, pyg_class: Any) -> bool:
         and cls.update is pyg_class.update
         and not ("message" in own or "aggregate" in own or "update" in own)
         and (origin == MessagePassing.__module__ or origin.endswith("_propagate"))
+        and not ("propagate" in own and hasattr(propagate, "__wrapped__"))
     )
 
 
@@ -56,9 +65,11 @@ def is_integer_tensor(value: Any, dims: int) -> bool:
 
 
 def is_edge_index(value: Any, device: torch.device) -> bool:
+    """Whether a plan can be built for it. `torch.jit.trace` cannot record that step."""
     return (
         is_integer_tensor(value, 2)
-        and (is_tracing() or value.shape[0] == 2)
+        and not (is_tracing() or value.is_meta)
+        and value.shape[0] == 2
         and value.device == device
     )
 

@@ -26,7 +26,7 @@ class HeteroDictLinear(torch_geometric.nn.HeteroDictLinear):
     @torch.jit.unused
     def _fused(self, x_dict: dict[str, Tensor]) -> dict[str, Tensor]:
         """The outputs of the types whose `Linear` need not be called."""
-        members = []
+        members: list[tuple[str, Tensor, Tensor, Tensor | None, object]] = []
         for key, lin in self.lins.items():
             if key in x_dict and is_untouched(lin, torch_geometric.nn.Linear):
                 x, weight = x_dict[key], lin.weight

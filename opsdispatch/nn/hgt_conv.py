@@ -8,7 +8,7 @@ import torch
 import torch_geometric.nn
 from torch import Tensor
 from torch_geometric.nn import MessagePassing, SumAggregation
-from torch_geometric.typing import Adj, EdgeType, NodeType
+from torch_geometric.typing import Adj, EdgeType, Metadata, NodeType
 
 from opsdispatch.dispatch import requested_backend
 from opsdispatch.nn import fast_path
@@ -30,8 +30,15 @@ class HGTConv(torch_geometric.nn.HGTConv):
     # See `RGCNConv` for why both of these are here.
     propagate = MessagePassing.propagate
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(
+        self,
+        in_channels: int | dict[str, int],
+        out_channels: int,
+        metadata: Metadata,
+        heads: int = 1,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(in_channels, out_channels, metadata, heads, **kwargs)
         self.kqv_lin.__class__ = self.out_lin.__class__ = HeteroDictLinear
         self.k_rel.__class__ = self.v_rel.__class__ = HeteroLinear
 

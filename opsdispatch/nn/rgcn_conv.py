@@ -15,6 +15,7 @@ from torch_geometric.typing import Adj
 
 from opsdispatch.nn import fast_path
 from opsdispatch.nn.relational import convolve
+from opsdispatch.ops.arguments import autocast_dtype
 
 _PygConv, _PygFastConv = torch_geometric.nn.RGCNConv, torch_geometric.nn.FastRGCNConv
 
@@ -54,6 +55,11 @@ class RGCNConv(_PygConv):  # type: ignore[misc, valid-type]
             return out
         return _forward(self, _PygConv, x, edge_index, edge_type, edge_weight)
 
+    def __prepare_scriptable__(self) -> "RGCNConv":
+        # PyG's forward scripts only once a call has set this, and a fused call does not.
+        self.__dict__.setdefault("_use_segment_matmul_heuristic_output", False)
+        return self
+
 
 class FastRGCNConv(_PygFastConv, RGCNConv):  # type: ignore[misc, valid-type]
     """PyG's `FastRGCNConv`, on the same fused path as `RGCNConv`."""
@@ -83,7 +89,7 @@ def _forward(
     if sources is None:
         sources = torch.arange(layer.in_channels_l, device=layer.weight.device)
         targets = targets if isinstance(x, tuple) else sources
-    _check(layer, sources, edge_index, edge_type, edge_weight)
+    _check(layer, edge_index, edge_type, edge_weight)
     mean = _is_mean(layer, pyg_class)
     if mean is None or not _suits(layer, sources, targets, edge_index, edge_type):
         if edge_weight is not None:
@@ -100,17 +106,24 @@ def _forward(
     out = convolve(layer, sources, targets.shape[0], edges, mean)
     if pyg_class is _PygConv:  # it sums into zeros of the default dtype
         out = out.to(torch.promote_types(out.dtype, torch.get_default_dtype()))
+    elif mean and autocast_dtype(out) is not None:
+        # It divides by the counts, which autocast does in float32 on some devices.
+        out = out.to(out.new_empty(0).reciprocal().dtype)
     if (root := layer.root) is not None:
         out = out + (targets @ root if targets.is_floating_point() else root[targets])
     return out if layer.bias is None else out + layer.bias
 
 
-def _check(layer: Any, sources: Any, edge_index: Any, edge_type: Any, edge_weight: Any) -> None:
+def _check(layer: Any, edge_index: Any, edge_type: Any, edge_weight: Any) -> None:
     name = type(layer).__name__
-    if edge_weight is not None and not (
-        fast_path.is_dense(edge_weight) and fast_path.is_dense(edge_index)
-    ):
-        raise TypeError(f"{name}: edge_weight and its edge_index must be dense tensors")
+    if edge_weight is not None:
+        if not (fast_path.is_dense(edge_weight) and fast_path.is_dense(edge_index)):
+            raise TypeError(f"{name}: edge_weight and its edge_index must be dense tensors")
+        if edge_weight.device != edge_index.device:
+            raise ValueError(
+                f"{name}: edge_weight must be on the device of edge_index, {edge_index.device}, "
+                f"got {edge_weight.device}"
+            )
     if is_tracing() or not fast_path.is_integer_tensor(edge_index, 2):
         return
     for argument, value in ("edge_type", edge_type), ("edge_weight", edge_weight):
@@ -134,18 +147,21 @@ def _is_mean(layer: Any, pyg_class: Any) -> bool | None:
 
 def _suits(layer: Any, sources: Any, targets: Any, edge_index: Any, edge_type: Any) -> bool:
     """Whether the inputs are of the plain kinds. PyG has its own results or errors for the rest."""
-    if not (fast_path.is_dense(sources) and fast_path.is_dense(targets)):
+    if not (
+        fast_path.is_edge_index(edge_index, layer.weight.device)
+        and fast_path.is_dense(sources)
+        and fast_path.is_dense(targets)
+    ):
         return False
     if sources.is_floating_point():
         has_features = sources.dim() == 2 and targets.is_floating_point()
-        plain = has_features and (is_tracing() or sources.shape[1] == layer.in_channels_l)
+        plain = has_features and sources.shape[1] == layer.in_channels_l
     else:
         has_ids = sources.dtype in (torch.int64, torch.int32) and sources.dim() == 1
         plain = has_ids and not targets.is_floating_point() and layer.num_blocks is None
     return (
         plain
         and (layer.flow == "source_to_target" or sources is targets)
-        and fast_path.is_edge_index(edge_index, layer.weight.device)
         and fast_path.is_integer_tensor(edge_type, 1)
         and sources.device == edge_type.device == edge_index.device
     )
@@ -162,7 +178,7 @@ def _a_source_for_each_edge(
         )
     starts, ends = fast_path.unwrapped(edge_index)
     messages = sources.index_select(0, starts) * edge_weight.to(sources.dtype)[:, None]
-    return (messages, targets), torch.stack([torch.arange(len(ends), device=ends.device), ends])
+    return (messages, targets), torch.stack([torch.arange(ends.shape[0], device=ends.device), ends])
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._library.fake_impl import allocate_size
 
 from opsdispatch.ops import bounds, plan_cache
 from opsdispatch.ops.gather import Links
@@ -190,9 +191,14 @@ def _run(edge_indices: list[Tensor], edge_type: Tensor | None, *graph: Any) -> l
 
 def _shapes(edge_indices: list[Tensor], edge_type: Tensor | None, *args: Any) -> list[Tensor]:
     graph, context = _Graph(*args), torch.library.get_ctx()
-    pairs, edges = context.new_dynamic_size(), context.new_dynamic_size()
+    # Without `fullgraph`, `new_dynamic_size` breaks the graph, lest these sizes reach code that
+    # branches on them. They never leave the layer.
+    pairs, edges = (
+        allocate_size(context._shape_env) if context._shape_env else context.new_dynamic_size()
+        for _ in range(2)
+    )
     nears, fars = graph.nodes[graph.near_row], graph.nodes[1 - graph.near_row]
-    lengths = [graph.types + 1, pairs + 1, pairs + 1, pairs, pairs, nears + 1, pairs]
+    lengths: list[Any] = [graph.types + 1, pairs + 1, pairs + 1, pairs, pairs, nears + 1, pairs]
     lengths += [edges, edges, edges, fars + 1, edges, edges]
     like = edge_indices[0]
     vectors = [like.new_empty(length, dtype=torch.int64) for length in lengths]
