@@ -8,6 +8,7 @@ import torch
 from opsdispatch.backends.vulkan import (
     cost,
     gathered_dot,
+    runtime,
     segment_matmul,
     segment_outer,
     segment_sum,
@@ -30,6 +31,8 @@ _MAX_WIDTH = 1 << 20  # rows are never cut, and a few of them must fit in a batc
 
 
 def _cannot(tier: str | None, problem: Problem, device: Device) -> Iterator[str]:
+    if runtime.is_forked():
+        yield runtime.FORKED
     if max(problem.k, problem.n) > _MAX_WIDTH:
         yield f"takes rows of at most {_MAX_WIDTH:,} elements"
     if tier is not None:

@@ -1,4 +1,4 @@
-"""The driver's compiled pipelines on disk. Anything wrong with them costs a compilation only."""
+"""Compiled pipelines and the list of devices, on disk. A bad entry is only made again."""
 
 import contextlib
 import hashlib
@@ -23,7 +23,7 @@ def _entry(key: str) -> Path:
         status.st_uid != os.geteuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
     ):
         raise PermissionError(f"other users can write to {folder}")
-    return folder / f"{key}.pipelines"
+    return folder / key
 
 
 def load(key: str) -> bytes:
@@ -36,13 +36,18 @@ def load(key: str) -> bytes:
     return data if digest == hashlib.sha256(data).digest() else b""
 
 
+def forget(key: str) -> None:
+    with contextlib.suppress(OSError):
+        _entry(key).unlink()
+
+
 def store(key: str, data: bytes) -> None:
     """Silent on failure, since a pipeline compiles in a moment and most drivers keep their own."""
+    if len(data) > MAX_BYTES:  # mostly the shaders of older versions by now
+        forget(key)
+        return
     with contextlib.suppress(OSError):
         entry = _entry(key)
-        if len(data) > MAX_BYTES:  # mostly the shaders of older versions by now
-            entry.unlink()
-            return
         descriptor, draft = tempfile.mkstemp(dir=entry.parent, suffix=".partial")
         try:
             with open(descriptor, "wb") as file:

@@ -15,7 +15,7 @@ def build(problem: Problem, device: Device) -> Run:
         out: Tensor, left: Tensor, left_index: Tensor, right: Tensor, right_index: Tensor | None
     ) -> None:
         (count, heads), width = out.shape, left.shape[1]
-        with runtime.streaming(device.index) as stream:
+        with runtime.streaming(device.index, out) as stream:
             lefts, rights = Rows(stream, left, left_index), Rows(stream, right, right_index)
             position_bytes = lefts.position_bytes + rights.position_bytes + 4 * heads
             step = max(1, stream.budget() // position_bytes)

@@ -3,7 +3,7 @@
 import contextlib
 from typing import TYPE_CHECKING
 
-from opsdispatch.backends.vulkan import api, survey
+from opsdispatch.backends.vulkan import api, probe, survey
 from opsdispatch.backends.vulkan.adapter import Adapter
 from opsdispatch.backends.vulkan.api import NULL, Handle, ffi, lib, struct
 from opsdispatch.backends.vulkan.lanes import Lane, Place, choose_queues
@@ -45,7 +45,8 @@ def _find(instance: Handle, adapter: Adapter) -> survey.PhysicalDevice:
     for physical in survey.physical_devices(instance):
         if physical.adapter.identity == adapter.identity:
             return physical
-    raise RuntimeError(f"Vulkan no longer lists {adapter.name}")
+    probe.forget()
+    raise RuntimeError(f"Vulkan no longer lists {adapter.name}; a new process will look again")
 
 
 def _create_device(physical: survey.PhysicalDevice, places: tuple[Place, ...]) -> Handle:

@@ -18,7 +18,9 @@ class Pipelines:
         self._pins_subgroup_size = physical.pins_subgroup_size
         self._built: dict[Variant, Handle] = {}
         core = physical.core
-        self._key = f"{core.vendorID:x}-{core.deviceID:x}-{bytes(core.pipelineCacheUUID).hex()}"
+        driver = bytes(core.pipelineCacheUUID).hex()
+        self._key = f"{core.vendorID:x}-{core.deviceID:x}-{driver}.pipelines"
+        self._saved_bytes = 0
         self.layout = self._cache = NULL
 
     def open(self) -> None:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from opsdispatch.backends.vulkan import probe
+from opsdispatch.backends.vulkan import probe, staging
 from opsdispatch.backends.vulkan.variant import Variant
 
 if TYPE_CHECKING:
@@ -23,6 +23,15 @@ if TYPE_CHECKING:
 _open: dict[int, "Gpu"] = {}
 _locks: dict[int, threading.RLock] = collections.defaultdict(threading.RLock)
 _inherited: list["Gpu"] = []
+_opened_by: int | None = None  # a process id
+
+FORKED = (
+    "cannot be used in a fork of a process that has used it; start workers with the 'spawn' method"
+)
+
+
+def is_forked() -> bool:
+    return _opened_by not in (None, os.getpid())
 
 
 @contextlib.contextmanager
@@ -30,6 +39,10 @@ def using(index: int) -> Iterator["Gpu"]:
     from opsdispatch.backends.vulkan.api import VulkanError
     from opsdispatch.backends.vulkan.gpu import Gpu
 
+    global _opened_by
+    if is_forked():
+        raise RuntimeError(f"Vulkan {FORKED}")
+    _opened_by = os.getpid()
     adapter = probe.adapters()[index]
     with _locks[index]:
         try:
@@ -47,10 +60,12 @@ def using(index: int) -> Iterator["Gpu"]:
 
 
 @contextlib.contextmanager
-def streaming(index: int) -> Iterator["Stream"]:
+def streaming(index: int, *outputs: torch.Tensor) -> Iterator["Stream"]:
     """One call's work. When the block ends, its results are on the host."""
     from opsdispatch.backends.vulkan.stream import Stream
 
+    for output in outputs:
+        staging.prefer_huge_pages(output)
     with using(index) as gpu:
         stream = Stream(gpu)
         try:

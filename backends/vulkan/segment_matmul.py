@@ -72,7 +72,7 @@ def build(tier: str, problem: Problem, device: Device) -> Run:
         other: Tensor,
         bias: Tensor | None,
     ) -> None:
-        with runtime.streaming(device.index) as stream:
+        with runtime.streaming(device.index, out) as stream:
             for block in tiling.column_blocks(problem.k, problem.n, stream.max_buffer_bytes):
                 part = None if bias is None else bias[:, block]
                 multiply(stream, out[:, block], inputs, ptr.numpy(), order, other[..., block], part)

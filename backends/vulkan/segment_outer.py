@@ -67,7 +67,7 @@ def build(tier: str, problem: Problem, device: Device) -> Run:
         ptr: Tensor,
         order: Tensor | None,
     ) -> None:
-        with runtime.streaming(device.index) as stream:
+        with runtime.streaming(device.index, out) as stream:
             for block in tiling.column_blocks(k, problem.n, stream.max_buffer_bytes):
                 part = None if sums is None else sums[:, block]
                 multiply(stream, out[..., block], part, inputs, grads[:, block], ptr.numpy(), order)

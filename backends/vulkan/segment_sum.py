@@ -20,7 +20,7 @@ def build(problem: Problem, device: Device) -> Run:
         spoiled: Tensor | None,
     ) -> None:
         width, heads = out.shape[1], 1 if weight is None else weight.shape[1]
-        with runtime.streaming(device.index) as stream:
+        with runtime.streaming(device.index, out) as stream:
             sources, sums = Rows(stream, inputs, index), Reduction(stream, out, SUMMED_ROWS)
             position_bytes = sources.position_bytes + sums.position_bytes + 4 * heads
             budget = stream.budget()

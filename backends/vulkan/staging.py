@@ -3,11 +3,17 @@
 The one pass that a transfer needs anyway also pads the rows and applies a permutation.
 """
 
+import contextlib
+import ctypes
 import math
+import mmap
+import sys
 from typing import Any
 
 import torch
 from torch import Tensor
+
+_HUGE_PAGE = 2 << 20
 
 
 def shape_of(tensor: Tensor, index: Tensor | None, pitch: int) -> tuple[int, ...]:
@@ -50,3 +56,13 @@ def is_aligned(tensor: Tensor) -> bool:
     """Whether it already has the layout that the shaders need."""
     starts_aligned = tensor.data_ptr() % 16 == 0 and tensor.storage_offset() % 8 == 0
     return starts_aligned and tensor.shape[-1] % 8 == 0 and tensor.is_contiguous()
+
+
+def prefer_huge_pages(output: Tensor) -> None:
+    """Faulting in a fresh output page by page takes longer than copying to it."""
+    skipped = -output.data_ptr() % _HUGE_PAGE
+    size = (output.nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE
+    if sys.platform == "linux" and size > 0:
+        with contextlib.suppress(AttributeError):  # it is only advice
+            start = ctypes.c_void_p(output.data_ptr() + skipped)
+            ctypes.CDLL(None).madvise(start, ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)

@@ -99,6 +99,14 @@ def _tiles(tier: str, problem: Problem, adapter: Adapter) -> list[Tile]:
     ]
 
 
+def tiers(adapter: Adapter, dtype: torch.dtype) -> list[str]:
+    """Those that the device has for this dtype, the best first."""
+    matrix_tiers = [
+        tier for tier in ("coopmat2", "coopmat") if adapter.shapes_for(tier, _name(dtype))
+    ]
+    return [*matrix_tiers, "tiled"]
+
+
 def choose(tier: str, problem: Problem, device: Device) -> Tiling:
     adapter = probe.adapters()[device.index]
     tiles = _tiles(tier, problem, adapter)

@@ -15,7 +15,17 @@ from opsdispatch.bench.comparison import Settings
 from opsdispatch.bench.workloads import PRECISIONS
 
 # Each is a module of this package with `run(settings: Settings) -> Iterator[Comparison]`.
-SUITES = ("forward", "gradient", "layer", "first-step", "gather", "rgcn", "hgt")
+SUITES = (
+    "forward",
+    "gradient",
+    "layer",
+    "first-step",
+    "gather",
+    "rgcn",
+    "hgt",
+    "vulkan-kernels",
+    "vulkan-transfers",
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
