@@ -10,7 +10,19 @@ from opsdispatch.reference import plans as reference
 @pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize("bad", [(), (-1, 2**62, -(2**63))])
 @pytest.mark.parametrize(
-    ("rows", "count"), [(0, 0), (0, 4), (5, 0), (9, 1), (100_003, 474), (1000, 2_000_000)]
+    ("rows", "count"),
+    [
+        (0, 0),
+        (0, 4),
+        (5, 0),
+        (9, 1),
+        (100_003, 474),
+        (1000, 2_000_000),
+        (0, 70_000),
+        (100_003, 2**16),
+        (100_003, 2**16 + 1),
+        (100_003, 2**17),
+    ],
 )
 def test_group_by_key(rows: int, count: int, bad: tuple[int, ...], threads: int) -> None:
     torch.set_num_threads(threads)
@@ -39,3 +51,21 @@ def test_check_ptr(entries: list[int], rows: int, earlier_fault: int) -> None:
         module.check_ptr(out, torch.tensor(entries), rows, fault, 3)
         results.append((out.tolist(), fault.tolist()))
     assert results[0] == results[1]
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("covered", [False, True])
+@pytest.mark.parametrize("bad", [None, -1, 50, 2**63 - 1, -(2**63)])
+def test_check_index_across_parts(bad: int | None, covered: bool, threads: int) -> None:
+    torch.set_num_threads(threads)
+    index = torch.arange(200_000) % 50
+    ptr = torch.tensor([0, 0, 9, 2**15, 2**15, 100_000, 200_000]) * covered
+    if bad is not None:
+        index[[2**15, -1]] = bad
+    results = []
+    for module in (plans, reference):
+        out, spoiled = torch.full_like(index, -7), torch.full((6,), covered)
+        fault = torch.zeros(5, dtype=torch.int64)
+        module.check_index(out, spoiled, index, ptr, 50, fault, 3)
+        results.append((out, spoiled, fault))
+    assert all(map(torch.equal, *results))
