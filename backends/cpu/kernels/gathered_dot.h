@@ -61,13 +61,14 @@ INLINE void dot_narrow(const enum dtype dtype, real *out, const char *left, cons
 INLINE void dot_run(const enum dtype dtype, const struct dot job, struct span run, real *scratch) {
     int64_t head_bytes = job.head_width * element_size(dtype);
     int64_t prefetched = min(job.left.stride, DOT_PREFETCH_BYTES);
-    const char *last_left = NULL;
     for (int64_t position = run.start; position < run.start + run.count; position++) {
         int64_t coming = min(position + DOT_LOOKAHEAD, job.positions - 1);
-        /* The positions of a segment share their row of `left`. */
-        const char *next_left = row_at(&job.left, coming, 0);
-        if (next_left != last_left) prefetch(last_left = next_left, prefetched);
-        prefetch(row_at(&job.right, coming, 0), prefetched);
+        /* Rows of `left` mostly repeat or follow each other, which needs little help. */
+        __builtin_prefetch(row_at(&job.left, coming, 0));
+        const char *next = row_at(&job.right, coming, 0);
+        for (int64_t line = 0; line < prefetched; line += CACHE_LINE)
+            __builtin_prefetch(next + line);
+        __builtin_prefetch(next + prefetched - 1);
 
         const char *left = row_at(&job.left, position, 0), *right = row_at(&job.right, position, 0);
         real *out = job.out + position * job.heads;

@@ -4,7 +4,7 @@
 
 #include "vector.h"
 
-enum { PADDED_VECTORS = 8, PADDED_BYTES = PADDED_VECTORS * VECTOR_BYTES };
+enum { PADDED_VECTORS = 12, PADDED_BYTES = PADDED_VECTORS * VECTOR_BYTES };
 
 struct padded_end {
     const char *start;

@@ -15,6 +15,7 @@ enum {
     OUTER_BATCH = 128,               /* rows gathered at once; */
     OUTER_SHORT_BATCH = 64,          /* fewer, if they then fit the first-level cache */
     OUTER_CACHED_BYTES = 40 << 10,
+    OUTER_IN_PLACE_BYTES = 256,      /* a column of longer rows would use too few cache sets */
     OUTER_HEIGHT = 288,              /* a block of the result has at most this many rows, */
     OUTER_WIDTH = 1024 / REAL_BYTES, /* and this many columns */
     OUTER_TASKS = 128,               /* enough for many threads, with little to add up after */
@@ -77,15 +78,22 @@ INLINE struct span input_columns(const struct outer *job, const struct outer_blo
     return (struct span){block->rows.start, min(block->rows.count, job->k - block->rows.start)};
 }
 
+/* Narrow rows that follow each other are multiplied where they lie. */
+INLINE bool reads_in_place(const struct outer *job) {
+    return job->dtype == REAL_DTYPE && !job->inputs.order && !job->sums &&
+           job->inputs.stride <= OUTER_IN_PLACE_BYTES;
+}
+
 static void gather_batch(const struct outer *job, const struct outer_block *block, int64_t start,
                          real *inputs, struct panels grads) {
     const struct rows input_rows = job->inputs, grad_rows = job->grads;
     const struct span columns = input_columns(job, block);
     const enum dtype dtype = job->dtype;
     int64_t stride = gathered_stride(job), grad_column = block->columns.start;
-    bool with_ones = columns.count < block->rows.count;
+    bool with_ones = columns.count < block->rows.count, copies = !reads_in_place(job);
     for (int64_t i = 0; i < grads.depth; i++, inputs += stride) {
-        widen(inputs, dtype, row_at(&input_rows, start + i, columns.start), columns.count);
+        if (copies)
+            widen(inputs, dtype, row_at(&input_rows, start + i, columns.start), columns.count);
         if (with_ones) inputs[columns.count] = 1;
         pack_row(grads, i, dtype, row_at(&grad_rows, start + i, grad_column));
     }
@@ -102,6 +110,7 @@ static void sum_block(const struct outer *job, const struct outer_block *block,
         .rows = {&job->inputs, &job->grads},
         .columns = {input_columns(job, block), block->columns},
     };
+    bool in_place = reads_in_place(job);
     bool fits = OUTER_SHORT_BATCH * (height + width) * REAL_BYTES <= OUTER_CACHED_BYTES;
     int64_t batch_rows = fits ? OUTER_SHORT_BATCH : OUTER_BATCH;
     /* An empty segment is one batch of no rows, which gives zeros. */
@@ -114,14 +123,16 @@ static void sum_block(const struct outer *job, const struct outer_block *block,
         ahead.end = min(ahead.position + batch.count, job->ptr[job->segments]);
         pace(&ahead, batch.count, tiles);
 
+        const real *left = inputs;
+        if (in_place) left = (const real *)row_at(&job->inputs, positions.start + batch.start, 0);
         bool last = index == batches - 1, direct = last && dtype == REAL_DTYPE;
         for (int64_t row = 0; row < height; row += TILE_ROWS) {
             struct strip strip;
             strip.rows = min(TILE_ROWS, height - row);
-            strip.step = gathered_stride(job);
+            strip.step = in_place ? job->k : gathered_stride(job);
             for (int64_t i = 0; i < strip.rows; i++) {
                 real *total = totals + (row + i) * job->block_width;
-                strip.left[i] = inputs + row + i;
+                strip.left[i] = left + row + i;
                 strip.addend[i] = index ? total : NULL;
                 strip.out[i] = direct ? (real *)block_row(job, block, row + i) : total;
             }

@@ -89,9 +89,8 @@ INLINE void sum_piece(const enum dtype dtype, const int vectors, const struct su
     char *out = row_at(&job->out, piece.first_segment, columns.start);
     /* Whole vectors may spill into the rows that this loop writes next. */
     int64_t spill = (vectors * LANES - columns.count) * element_size(dtype);
-    int64_t spills_until = columns.count == job->width ? piece.end_segment - divide_up(spill, stride)
-                           : spill                     ? piece.first_segment
-                                                       : piece.end_segment;
+    int64_t whole_until = piece.end_segment - divide_up(spill, stride);
+    if (piece.slot != WHOLE || (spill && columns.count < job->width)) whole_until = 0;
     int64_t start = piece.start;
     for (int64_t segment = piece.first_segment; segment < piece.end_segment; segment++) {
         int64_t end = min(piece.end, ptr[segment + 1]);
@@ -105,7 +104,7 @@ INLINE void sum_piece(const enum dtype dtype, const int vectors, const struct su
             if ((start = stop) == end) break;
             UNROLLED for (int j = 0; j < vectors; j++) store(totals + j * LANES, sums[j]);
         }
-        if (piece.slot == WHOLE && segment < spills_until) {
+        if (segment < whole_until) {
             UNROLLED for (int j = 0; j < vectors; j++)
                 store_as(dtype, out, j * LANES, sums[j], LANES);
         } else {
@@ -126,11 +125,12 @@ INLINE void sum_piece(const enum dtype dtype, const int vectors, const struct su
                                         struct span columns, const struct sum_terms *terms) {  \
         WITH_CONSTANT_DTYPE(job->dtype, sum_piece, vectors, job, *piece, columns, *terms);     \
     }
-SUM_OF(1) SUM_OF(2) SUM_OF(4) SUM_OF(6) SUM_OF(8)
+SUM_OF(1) SUM_OF(2) SUM_OF(4) SUM_OF(6) SUM_OF(8) SUM_OF(10) SUM_OF(12)
 
 static void sum_columns(const struct sum *job, const struct piece *piece, struct span columns) {
     static __typeof__(sum_1_vectors) *const by_vectors[SUM_VECTORS / 2 + 1] = {
-        sum_1_vectors, sum_2_vectors, sum_4_vectors, sum_6_vectors, sum_8_vectors,
+        sum_1_vectors, sum_2_vectors, sum_4_vectors, sum_6_vectors,
+        sum_8_vectors, sum_10_vectors, sum_12_vectors,
     };
     int pairs = columns.count <= LANES ? 0 : divide_up(columns.count, 2 * LANES);
     int64_t head = columns.start / job->head_width;
@@ -149,9 +149,10 @@ static void sum_columns(const struct sum *job, const struct piece *piece, struct
 static void sum_task(const void *shared, int64_t task, void *scratch) {
     const struct sum *job = shared;
     struct span band = nth_block(task % job->bands, SUM_BAND, job->width);
-    for (int64_t done = 0; done < band.count; done += SUM_BLOCK)
+    int64_t block = block_size(band.count, SUM_BLOCK, 2 * LANES);
+    for (int64_t done = 0; done < band.count; done += block)
         sum_columns(job, &job->pieces.list[task / job->bands],
-                    (struct span){band.start + done, min(SUM_BLOCK, band.count - done)});
+                    (struct span){band.start + done, min(block, band.count - done)});
 }
 
 static void add_sums_task(const void *shared, int64_t task, void *scratch) {
@@ -167,7 +168,8 @@ static enum status run_sum(struct sum *job, const struct call *call, int64_t seg
     job->partials = allocate(job->pieces.slots, job->width * REAL_BYTES);
     if (!job->partials) return OUT_OF_MEMORY;
     double row_work = MOVE_COST * (double)max(job->width, 2 * LANES);
-    int64_t threads = useful_threads(call, (job->positions + segments * SUM_SEGMENT_COST) * row_work);
+    int64_t cost = job->positions + segments * SUM_SEGMENT_COST;
+    int64_t threads = useful_threads(call, cost * row_work);
     enum status status = prepare_for_scatter(job->out.data, segments * job->out.stride, threads);
     if (status == DONE)
         status = run_tasks(sum_task, job, job->pieces.count * job->bands, threads, 0);

@@ -1,4 +1,4 @@
-/* Runs one build's products on tensors that end at a page that may not be touched, and compares
+/* Runs one build's kernels on tensors that end at a page that may not be touched, and compares
  * them with plain loops. The pages catch masked loads and stores, which a sanitizer does not see;
  * the sanitizer watches the kernels' own scratch. Small integers make the results exact. */
 #define _DEFAULT_SOURCE
@@ -78,12 +78,81 @@ static void check(enum dtype dtype, int64_t k, int64_t n, bool transposed) {
     free(x), free(g), free(w);
 }
 
+static void check_gathers(enum dtype dtype, int64_t width, int64_t heads) {
+    int64_t *ptr = memcpy(guarded(sizeof PTR), PTR, sizeof PTR);
+    int64_t *index = guarded(ROWS * sizeof *index);
+    for (int64_t p = 0; p < ROWS; p++) index[p] = p * 7 % ROWS;
+    char *inputs = tensor(dtype, ROWS * width), *out = tensor(dtype, SEGMENTS * width);
+    real *weight = (real *)tensor(REAL_DTYPE, ROWS * heads);
+    real *dots = (real *)tensor(REAL_DTYPE, ROWS * heads);
+
+    struct call sum = {dtype, 3, {AT(out), AT(inputs), AT(ptr), AT(index), AT(weight), SEGMENTS,
+                                  ROWS, width, heads}};
+    struct call dot = {dtype, 3, {AT(dots), AT(inputs), AT(index), AT(inputs), 0, ROWS, width,
+                                  heads}};
+    expect(OPS.segment_sum(&sum) == DONE, "the sum's status", heads, width);
+    expect(OPS.gathered_dot(&dot) == DONE, "the dot product's status", heads, width);
+
+    real *x = widened(dtype, inputs, ROWS * width);
+    for (int64_t s = 0; s < SEGMENTS; s++)
+        for (int64_t j = 0; j < width; j++) {
+            real total = 0;
+            for (int64_t p = PTR[s]; p < PTR[s + 1]; p++) {
+                int64_t head = p * heads + j / (width / heads);
+                total += weight[head] * x[index[p] * width + j];
+                dots[head] -= x[index[p] * width + j] * x[p * width + j];
+            }
+            expect(load_one(dtype, out, s * width + j) == total, "the sum", heads, width);
+        }
+    for (int64_t i = 0; i < ROWS * heads; i++) expect(!dots[i], "the dot product", heads, width);
+    free(x);
+}
+
+/* Each group is smaller than another in one way, so that no group's scratch serves them all. */
+static void check_groups(enum dtype dtype) {
+    enum { GROUPS = 5 };
+    static const int64_t shapes[GROUPS][3] = {
+        {ROWS, 5, 9}, {0, 4, 4}, {7, 300, 40}, {9, 3, 270}, {3, 2, 0}};
+    struct group products[GROUPS], outers[GROUPS];
+    for (int g = 0; g < GROUPS; g++) {
+        int64_t rows = shapes[g][0], k = shapes[g][1], n = shapes[g][2];
+        int64_t inputs = AT(tensor(dtype, rows * k));
+        products[g] = (struct group){AT(tensor(dtype, rows * n)), 0, inputs,
+                                     AT(tensor(dtype, k * n)), {0, rows}, k, n};
+        outers[g] = (struct group){AT(tensor(dtype, k * n)), 0, inputs,
+                                   AT(tensor(dtype, rows * n)), {0, rows}, k, n};
+    }
+    struct call product = {dtype, 3, {AT(products), GROUPS}};
+    struct call outer = {dtype, 3, {AT(outers), GROUPS}};
+    expect(OPS.grouped_matmul(&product) == DONE, "the grouped product's status", 0, 0);
+    expect(OPS.grouped_outer(&outer) == DONE, "the grouped outer product's status", 0, 0);
+
+    /* Both of these are the sum of x[r][i] * w[i][j] * grads[r][j]. */
+    for (int g = 0; g < GROUPS; g++) {
+        int64_t rows = shapes[g][0], k = shapes[g][1], n = shapes[g][2];
+        real by_product = 0, by_outer = 0;
+        for (int64_t i = 0; i < rows * n; i++)
+            by_product += load_one(dtype, address(products[g].result), i) *
+                          load_one(dtype, address(outers[g].right), i);
+        for (int64_t i = 0; i < k * n; i++)
+            by_outer += load_one(dtype, address(outers[g].result), i) *
+                        load_one(dtype, address(products[g].right), i);
+        expect(by_product == by_outer, "a grouped product", k, n);
+    }
+}
+
 int main(void) {
+    static const int64_t parts[][2] = {{1, 1},  {3, 3},  {7, 1},   {21, 3},
+                                       {64, 4}, {85, 5}, {150, 1}, {530, 2}};
     static const int64_t widths[][2] = {{0, 3},   {1, 1},  {7, 23},   {64, 64}, {17, 45},
                                         {131, 1}, {301, 2}, {288, 19}, {3, 263}, {259, 70}};
-    for (int dtype = 0; dtype < DTYPES; dtype++)
+    for (int dtype = 0; dtype < DTYPES; dtype++) {
+        if ((dtype == FLOAT64) != (REAL_BYTES == 8)) continue;
         for (size_t i = 0; i < sizeof widths / sizeof *widths; i++)
-            if ((dtype == FLOAT64) == (REAL_BYTES == 8))
-                for (int transposed = 0; transposed < 2; transposed++)
-                    check(dtype, widths[i][0], widths[i][1], transposed);
+            for (int transposed = 0; transposed < 2; transposed++)
+                check(dtype, widths[i][0], widths[i][1], transposed);
+        for (size_t i = 0; i < sizeof parts / sizeof *parts; i++)
+            check_gathers(dtype, parts[i][0], parts[i][1]);
+        check_groups(dtype);
+    }
 }

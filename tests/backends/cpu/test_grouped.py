@@ -1,0 +1,57 @@
+"""The grouped products, whose groups of unlike shapes share one queue and one scratch."""
+
+import pytest
+import torch
+from torch import Tensor
+
+import opsdispatch
+from opsdispatch.dispatch import select
+
+# Rows, K and N: cut into parts, empty in each way, thin, and of several blocks.
+SHAPES = [(3000, 24, 40), (0, 5, 3), (4, 0, 3), (4, 3, 0), (700, 131, 1), (50, 300, 270), (1, 1, 1)]
+
+
+def step(backend: str, dtype: torch.dtype, with_bias: bool = True) -> list[Tensor]:
+    """The outputs and the gradients."""
+    generator = torch.Generator().manual_seed(0)
+    groups = [
+        [
+            torch.randn(shape, generator=generator).to(dtype).requires_grad_()
+            for shape in [(rows, k), (k, n), (n,), (rows, n)]
+        ]
+        for rows, k, n in SHAPES
+    ]
+    inputs, others, biases, grads = zip(*groups, strict=True)
+    outs = opsdispatch.grouped_matmul(
+        inputs, others, biases if with_bias else None, backend=backend
+    )
+    leaves = inputs + others + (biases if with_bias else ())
+    return [*outs, *torch.autograd.grad(outs, leaves, grads)]
+
+
+@pytest.mark.parametrize("with_bias", [False, True])
+def test_matches_the_reference(build: str, with_bias: bool) -> None:
+    torch.set_num_threads(3)
+    ran = opsdispatch.explain(step, f"cpu/{build}", torch.float64, with_bias)
+    assert {(choice.op, choice.kernel) for choice in ran} == {
+        ("grouped_matmul", build),
+        ("grouped_outer", build),
+    }
+    torch.testing.assert_close(
+        step(f"cpu/{build}", torch.float64, with_bias), step("reference", torch.float64, with_bias)
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_bits_do_not_depend_on_the_threads(build: str, dtype: torch.dtype) -> None:
+    alone = step(f"cpu/{build}", dtype)
+    for threads in (2, 3, 7):
+        torch.set_num_threads(threads)
+        assert all(map(torch.equal, alone, step(f"cpu/{build}", dtype)))
+
+
+@pytest.mark.parametrize("op", ["grouped_matmul", "grouped_outer"])
+@pytest.mark.parametrize("width", [64, 2048])
+def test_only_very_wide_groups_go_to_the_library(op: str, width: int) -> None:
+    choice = select("cpu", op, torch.empty(0), width, width, 4096, 2, ())
+    assert (choice.kernel == "mm") == (width == 2048)
