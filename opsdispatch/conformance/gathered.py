@@ -78,7 +78,7 @@ def gathered_cases(kind: type[Gathered], flags: Sequence[str]) -> Iterator[Gathe
     for n in _LARGE_WIDTHS:
         yield case("widths", (3, 0, 67, 1), n, flags)
     for heads, depth in (*_HEADS_AND_DEPTHS, (2, 131), (3, 264)):
-        for on in (flags[1:], flags):
+        for on in (tuple(flags[1:]), tuple(flags)):
             yield case(f"heads-{heads}", MIXED_SIZES, heads * depth, on, heads=heads)
     layouts = {
         "one_position": (1,),

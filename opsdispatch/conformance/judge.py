@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from opsdispatch.conformance.case import Mismatch
-from opsdispatch.conformance.memory import same_bits
+from opsdispatch.conformance.memory import same_bits, same_bytes
 
 # In units of the accumulator's epsilon. A float32 product made of three TF32 ones needs all of it.
 _PRODUCT_ERROR = 16
@@ -27,9 +27,9 @@ def tolerance(truth: Truth, dtype: torch.dtype, tf32: bool = False) -> Tensor:
     """What summing in at least float32, in any order, and then rounding once may be off by."""
     stored, summed = torch.finfo(dtype), torch.finfo(torch.promote_types(dtype, torch.float32))
     relative = (_PRODUCT_ERROR + truth.terms**0.5) * summed.eps + tf32 * _TF32_PRODUCT_ERROR
-    rounding = stored.eps * (truth.value.abs() + stored.smallest_normal * (truth.magnitude > 0))
-    allowed: Tensor = relative * truth.magnitude + rounding
-    return allowed
+    rounding = truth.value.abs().add_(truth.magnitude.sign(), alpha=stored.smallest_normal)
+    allowed: Tensor = relative * truth.magnitude
+    return allowed.add_(rounding, alpha=stored.eps)
 
 
 def require_close(name: str, got: Tensor, truth: Truth, tf32: bool = False) -> None:
@@ -37,10 +37,10 @@ def require_close(name: str, got: Tensor, truth: Truth, tf32: bool = False) -> N
     if got.shape != truth.value.shape:
         raise Mismatch(f"{name} has the shape {list(got.shape)}, not {list(truth.value.shape)}")
     wide, allowed = got.detach().double(), tolerance(truth, got.dtype, tf32)
-    error = (wide - truth.value).abs()
+    error = (wide - truth.value).abs_()
     right = error <= allowed
-    if not (finite := truth.value.isfinite()).all():
-        right = torch.where(finite, right, same_bits(wide, truth.value))
+    if not truth.value.sum().isfinite():
+        right = torch.where(truth.value.isfinite(), right, same_bits(wide, truth.value))
     if not right.all():
         at, place = _first_wrong(name, right)
         raise Mismatch(
@@ -50,7 +50,7 @@ def require_close(name: str, got: Tensor, truth: Truth, tf32: bool = False) -> N
 
 
 def require_equal(name: str, got: Tensor, expected: Tensor, when: str = "") -> None:
-    if torch.equal(got.flatten().view(torch.uint8), expected.flatten().view(torch.uint8)):
+    if got.dtype == expected.dtype and same_bytes(got, expected):
         return
     right = same_bits(got, expected)
     if not right.all():

@@ -16,6 +16,13 @@ def _poison(dtype: torch.dtype) -> int:
     return 90 if dtype.itemsize == 1 else -7680
 
 
+def same_bytes(first: Tensor, second: Tensor) -> bool:
+    """Several times faster than `torch.equal`, and blind to what NaN means."""
+    if not first.numel():
+        return True
+    return not (first.flatten().view(torch.uint8) ^ second.flatten().view(torch.uint8)).max()
+
+
 def same_bits(first: Tensor, second: Tensor) -> Tensor:
     """Element by element, with one NaN as good as another."""
     return (first == second) & (first.signbit() == second.signbit()) | (
@@ -61,6 +68,6 @@ class Arena:
             output.fill_(math.nan if takes_nan else _poison(output.dtype))
         launch()
         for complaint, now, before in self._constants:
-            if not torch.equal(now.view(torch.uint8), before.view(torch.uint8)):
+            if not same_bytes(now, before):
                 changed = int((now.view(torch.uint8) != before.view(torch.uint8)).sum())
                 raise Mismatch(f"{complaint} ({changed} bytes changed)")

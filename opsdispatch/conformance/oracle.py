@@ -26,8 +26,8 @@ def product(
     for segments, rows in _batches(ptr, order):
         left, right = inputs[rows].double(), other[segments].double()
         shift = value.new_zeros(()) if bias is None else bias[segments, None].double()
-        value[rows] = left @ right + shift
-        magnitude[rows] = left.abs() @ right.abs() + shift.abs()
+        value[rows] = (left @ right).add_(shift)
+        magnitude[rows] = (left.abs_() @ right.abs_()).add_(shift.abs())
     return Truth(value, magnitude, inputs.shape[1])
 
 
@@ -38,7 +38,7 @@ def outer(inputs: Tensor, grads: Tensor, ptr: Tensor, order: Tensor | None) -> T
     for segments, rows in _batches(ptr, order):
         left, right = inputs[rows].double().mT, grads[rows].double()
         value[segments] = left @ right
-        magnitude[segments] = left.abs() @ right.abs()
+        magnitude[segments] = left.abs_() @ right.abs_()
     return Truth(value, magnitude, ptr.diff().double()[:, None, None])
 
 
