@@ -38,9 +38,8 @@ def _has_plain_parameters(module: Module) -> bool:
 
 def passes_messages_plainly(layer: Any, pyg_class: Any) -> bool:
     """Whether `propagate` would run the steps of PyG's own layer, and nothing else."""
-    cls, own, propagate = type(layer), layer.__dict__, layer.propagate
-    # PyG generates each class a `propagate`, in a module named after it.
-    origin = propagate.__module__
+    cls, own = type(layer), layer.__dict__
+    propagate = getattr(own["propagate"], "__func__", None) if "propagate" in own else cls.propagate
     return (
         not layer.explain
         and layer.node_dim == 0
@@ -51,9 +50,18 @@ def passes_messages_plainly(layer: Any, pyg_class: Any) -> bool:
         and cls.aggregate is pyg_class.aggregate
         and cls.update is pyg_class.update
         and not ("message" in own or "aggregate" in own or "update" in own)
-        and (origin == MessagePassing.__module__ or origin.endswith("_propagate"))
-        and not ("propagate" in own and hasattr(propagate, "__wrapped__"))
+        and (
+            _is_generated(propagate, cls)
+            or propagate is MessagePassing.propagate
+            or _is_generated(propagate, pyg_class)  # bound before `accelerate`
+        )
     )
+
+
+def _is_generated(propagate: Any, cls: Any) -> bool:
+    """Whether PyG wrote it for the class. It files a user's own under both of these names."""
+    generated = getattr(cls, "_jinja_propagate", False)
+    return propagate is generated and generated is not cls._orig_propagate
 
 
 def is_dense(value: Any) -> bool:

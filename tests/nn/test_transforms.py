@@ -19,7 +19,7 @@ def _fresh_compiler():
     ("name", "options", "kind", "backend"),
     [
         ("RGCNConv", {}, "features", "inductor"),
-        ("RGCNConv", {"num_blocks": 2}, "weighted", "aot_eager"),
+        ("RGCNConv", {"num_blocks": 2, "decomposed_layers": 2}, "weighted", "aot_eager"),
         ("FastRGCNConv", {"num_bases": 2}, "featureless", "aot_eager"),
     ],
     ids=["inductor", "weighted blocks", "featureless bases"],
