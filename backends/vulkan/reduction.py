@@ -62,7 +62,7 @@ class Reduction:
         self._stream, self._out, self._piece_rows = stream, out, piece_rows
         self._width: int = out.shape[1:-1].numel() * padded(out.shape[-1])
         self._whole = stream.borrow(out)
-        self._carry: Buffer | None = None
+        self._carries: list[Buffer] = []  # the one to read, and the one to write
         self.segment_bytes = self._width * out.itemsize + pieces.PIECE_BYTES
         # At worst a segment is one row longer than a piece, and has two partials.
         self.position_bytes = ceil_div(2 * 4 * self._width + pieces.PIECE_BYTES, piece_rows)
@@ -85,19 +85,19 @@ class Reduction:
         cut = cut._replace(partial=np.where(leaves_partial, slots, NONE)).longest_first()
         partial_bytes = 4 * self._width
         partials = batch.scratch((int(slots[-1]) + 1) * partial_bytes)
-        if self._carry is None and span.unfinished:
-            self._carry = self._stream.scratch(partial_bytes)
-        if self._carry is not None and span.continues:
-            batch.copy(self._carry, partials, partial_bytes)
+        if span.continues:
+            self._carries.reverse()
+            batch.copy(self._carries[0], partials, partial_bytes)
         yield Targets((cut.upload(batch), results, partials.address), cut.total)
 
         counts[0] += span.continues
         (split,) = is_split.nonzero()
         terms, to = counts[split], np.full_like(split, NONE)
+        carry = 0
         if span.unfinished:
-            to[-1] = 0
+            self._carries = self._carries or [self._stream.scratch(partial_bytes) for _ in range(2)]
+            to[-1], carry = 0, self._carries[1].address
         totals = Pieces(terms.cumsum() - terms, terms, split, to)
-        carry = self._carry.address if self._carry else 0
         targets = Targets((totals.upload(batch), results, carry), totals.total)
         dtypes = self._out.dtype, torch.float32
         add_rows(batch, targets, dtypes, Window(partials.address), self._width)

@@ -57,6 +57,9 @@ def using(index: int) -> Iterator["Gpu"]:
             raise RuntimeError(
                 f"{adapter.name} {what}, and the next call will open it afresh. {error}"
             ) from error
+        except KeyboardInterrupt:
+            close(index)  # it may have come between a submission and the note of it
+            raise
 
 
 @contextlib.contextmanager

@@ -50,7 +50,7 @@ def build(tier: str, problem: Problem, device: Device) -> Run:
         ):
             with stream.batch() as batch:
                 segments = used[span.segments]
-                cut = pieces.cut(span.ptr, chosen.tile.height)
+                cut = pieces.cut(span.ptr, chosen.tile.height * chosen.tile.stacked)
                 source = sources.read(batch, span.positions)
                 result = results.write(batch, span.positions)
                 addresses = (

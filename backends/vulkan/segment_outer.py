@@ -13,7 +13,7 @@ from opsdispatch.plugin import Device, Problem, Run
 if TYPE_CHECKING:
     from opsdispatch.backends.vulkan.stream import Stream
 
-PIECE_ROWS = 1024  # fewer cost more in partials; more leave a large GPU partly idle
+_PIECE_ROWS = 2048  # fewer cost more in partials; more leave a large GPU partly idle
 
 _RESULTS_PER_BATCH = 8
 
@@ -21,7 +21,7 @@ _RESULTS_PER_BATCH = 8
 def build(tier: str, problem: Problem, device: Device) -> Run:
     chosen = tiling.choose(tier, problem, device)
     k, tile = problem.k, chosen.tile
-    piece_rows = PIECE_ROWS * max(1, min(k, problem.n) // 256)
+    piece_rows = max(_PIECE_ROWS, 4 * min(k, problem.n))
 
     def variant(indexed: bool) -> Variant:
         return chosen.variant("segment_outer", a_transposed=True, indexed=indexed)

@@ -1,13 +1,16 @@
 """Times shaders by the GPU's own clock, apart from the transfers around them."""
 
 import contextlib
+import time
 from collections.abc import Iterator, Sequence
 
 from opsdispatch.backends.vulkan import api, runtime
 from opsdispatch.backends.vulkan.api import NULL, Handle, ffi, lib, struct
 from opsdispatch.backends.vulkan.gpu import Gpu
-from opsdispatch.backends.vulkan.lanes import Command
+from opsdispatch.backends.vulkan.lanes import Command, Lane
 from opsdispatch.backends.vulkan.variant import PLAIN_THREADS, Variant
+
+WARM_UP_SECONDS = 0.5  # an idle H100 runs at a quarter of its speed for the first 0.25 s
 
 _COPY = Variant("copy", (PLAIN_THREADS,))
 _COPIED_BY_A_GROUP = PLAIN_THREADS * 4 * 16  # as in kernels/copy.comp
@@ -28,10 +31,15 @@ class Stopwatch:
         self.samples = [0.0] * repeats
         """Seconds in shaders for each repeat, summed over all batches so far."""
 
+    def warm_up(self, commands: Sequence[Command], after: Lane | None) -> None:
+        end = time.perf_counter() + WARM_UP_SECONDS
+        while time.perf_counter() < end:
+            self._gpu.shaders.submit([*commands] * self._repeats, after)
+
     def around(self, commands: Sequence[Command]) -> Command:
         def timed(buffer: Handle) -> None:
             lib.vkCmdResetQueryPool(buffer, self._stamps, 0, self._repeats + 1)
-            for stamp in range(self._repeats + 1):  # the run before the first stamp warms up
+            for stamp in range(self._repeats + 1):
                 for command in commands:
                     command(buffer)
                 when = lib.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT

@@ -102,10 +102,13 @@ class Batch:
 
     def submit(self) -> None:
         gpu = self._gpu
-        work = [gpu.stopwatch.around(self._work)] if gpu.stopwatch else self._work
+        work, after = self._work, gpu.uploads if self._transfers else None
         if self._uploads:
             gpu.uploads.submit(self._uploads)
-        self._done = gpu.shaders, gpu.shaders.submit(work, gpu.uploads if self._transfers else None)
+        if gpu.stopwatch:
+            gpu.stopwatch.warm_up(work, after)
+            work = [gpu.stopwatch.around(work)]
+        self._done = gpu.shaders, gpu.shaders.submit(work, after)
         if self._downloads:
             ticket = gpu.downloads.submit([*self._downloads, lanes.barrier], gpu.shaders)
             self._done = gpu.downloads, ticket

@@ -11,6 +11,7 @@ from opsdispatch.backends.vulkan.variant import TYPES, Variant, padded
 from opsdispatch.plugin import Device, Problem
 
 _MAX_SUMS_PER_THREAD = 128  # more would not stay in registers
+_MAX_KEPT_DEPTH = 128  # likewise for a weight
 
 
 class Tile(NamedTuple):
@@ -20,6 +21,8 @@ class Tile(NamedTuple):
     threads: int
     tuning: tuple[int, ...]
     """The tier's own constants, in the order of kernels/tier_*.glsl."""
+    stacked: int = 1
+    """How many tiles, one below the other, a workgroup takes."""
 
 
 class Tiling(NamedTuple):
@@ -41,7 +44,7 @@ class Tiling(NamedTuple):
         indexed: bool = False,
         has_bias: bool = False,
     ) -> Variant:
-        height, width, depth, threads, tuning = self.tile
+        height, width, depth, threads, tuning, _ = self.tile
         shader = op if self.tier == "tiled" else f"{op}.{self.tier}.{_name(self.dtype)}"
         options = a_transposed, b_transposed, indexed, has_bias
         constants = threads, TYPES[self.dtype], height, width, depth, *options, *tuning
@@ -53,18 +56,17 @@ def _name(dtype: torch.dtype) -> str:
 
 
 def _tiled(adapter: Adapter, problem: Problem) -> Iterator[Tile]:
-    for height, width, threads, columns in ((128, 128, 256, 16), (64, 64, 128, 16)):
-        depth = 16
-        if 4 * (height + width) * (depth + 1) <= adapter.shared_bytes:
-            yield Tile(height, width, depth, threads, (columns,))
+    for threads in (256, 128):
+        yield Tile(64, 64, 16, threads, tuning=(16,))
 
 
 def _coopmat(adapter: Adapter, problem: Problem) -> Iterator[Tile]:
     shapes = adapter.shapes_for("coopmat", _name(problem.dtype))
     subgroup = adapter.subgroup_size
-    for height, width, rows, columns in ((128, 128, 2, 2), (64, 64, 2, 2), (32, 32, 1, 1)):
-        depth = 32
-        for _, m, n, k, _ in sorted(shapes, key=lambda it: it.m * it.n * it.k, reverse=True):
+    depth, rows, columns = 32, 2, 2  # the subgroups form a square
+    shapes.sort(key=lambda it: it.m * it.n * it.k, reverse=True)
+    for height, width in ((128, 128), (64, 64), (32, 32)):
+        for _, m, n, k, _ in shapes:
             # Fragments start on whole vectors of 8 elements.
             if height % (rows * m) or width % (columns * n) or depth % k or (m | n | k) % 8:
                 continue
@@ -76,21 +78,28 @@ def _coopmat(adapter: Adapter, problem: Problem) -> Iterator[Tile]:
 
 
 def _coopmat2(adapter: Adapter, problem: Problem) -> Iterator[Tile]:
+    tiles = [Tile(128, 128, 32, 256, (False, False)), Tile(64, 64, 32, 128, (False, False))]
+    if problem.op == "segment_matmul" and 0 < problem.k <= _MAX_KEPT_DEPTH:
+        depth = max(32, 1 << (problem.k - 1).bit_length())
+        tiles.insert(0, Tile(64, 64, depth, 128, (True, True), stacked=4))
     shapes = adapter.shapes_for("coopmat2", _name(problem.dtype))
-    for height, width, threads in ((128, 128, 256), (64, 64, 128)):
-        depth, unroll = 32, 2
-        if max(height, width) <= adapter.max_matrix_side and any(
+    for tile in tiles:
+        height, width, depth, threads, (_, via_shared), _ = tile
+        shared_bytes = adapter.reserved_shared_bytes + via_shared * 2 * height * (width + 8)
+        is_listed = any(
             each.threads == threads and not (height % each.m or width % each.n or depth % each.k)
             for each in shapes
-        ):
-            yield Tile(height, width, depth, threads, (unroll, 0))
+        )
+        is_small = max(height, width, depth) <= adapter.max_matrix_side
+        if is_listed and is_small and shared_bytes <= adapter.shared_bytes:
+            yield tile
 
 
 _CANDIDATES = {"tiled": _tiled, "coopmat": _coopmat, "coopmat2": _coopmat2}
 
 
 def _tiles(tier: str, problem: Problem, adapter: Adapter) -> list[Tile]:
-    """The largest first."""
+    """The best first, for a wide result."""
     return [
         tile
         for tile in _CANDIDATES[tier](adapter, problem)
@@ -111,8 +120,10 @@ def choose(tier: str, problem: Problem, device: Device) -> Tiling:
     adapter = probe.adapters()[device.index]
     tiles = _tiles(tier, problem, adapter)
     narrowest = min(problem.k, problem.n) if problem.op == "segment_outer" else problem.n
-    # The largest that is more than half used; none below 64 wide unless nothing else fits.
+    # The best that is more than half used, where 64 wide always counts as that.
     tile = next((each for each in tiles if each.width <= max(2 * narrowest - 1, 64)), tiles[-1])
+    if adapter.kind == "software" and tier == "coopmat":
+        tile = tiles[-1]  # lavapipe takes ten seconds and more to compile a large one
     return Tiling(tier, problem.dtype, tile, adapter.subgroup_size if tier == "coopmat" else 0)
 
 

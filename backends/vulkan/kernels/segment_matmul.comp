@@ -1,5 +1,6 @@
-// The ragged product. A workgroup takes one piece, which is at most HEIGHT rows of one segment, and
-// WIDTH columns of the result. Those that share a piece are neighbours, so its rows stay in cache.
+// The ragged product. A workgroup takes one piece of one segment, and WIDTH columns of the result.
+// A piece has at most HEIGHT rows, unless the tier says otherwise. The workgroups that share one
+// are neighbours, so its rows stay in cache.
 #version 460
 #include "common.glsl"
 #include "product.glsl"

@@ -36,7 +36,9 @@ void main() {
   uint done = 0;
   for (; done + IN_FLIGHT <= piece.rows; done += IN_FLIGHT) {
     vec4 batch = vec4(0);
-    [[unroll]] for (uint i = 0; i < IN_FLIGHT; ++i) batch += term(piece.begin + done + i, quad, head);
+    [[unroll]] for (uint i = 0; i < IN_FLIGHT; ++i) {
+      batch += term(piece.begin + done + i, quad, head);
+    }
     sum += batch;
   }
   for (; done < piece.rows; ++done) sum += term(piece.begin + done, quad, head);

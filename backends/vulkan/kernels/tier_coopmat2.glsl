@@ -1,13 +1,16 @@
 // NV cooperative matrices that span the workgroup: the driver stages and pipelines the loads.
 //
-// Loads that check their bounds are half as fast, so only the steps that need it use them. A tensor
+// Loads that check their bounds are slower, so only the tiles that need it use them. A tensor
 // layout cannot follow an index: the host puts the rows in order while it stages them.
 #extension GL_KHR_cooperative_matrix : require
 #extension GL_KHR_memory_scope_semantics : require
 #extension GL_NV_cooperative_matrix2 : require
 
-layout(constant_id = 9) const uint UNROLL = 2;
+// The whole depth is one step. So B is loaded once, and the result may be many tiles high.
+layout(constant_id = 9) const bool KEEPS_B = false;
+// Results leave through shared memory as whole vectors, which pays while the tile is small.
 layout(constant_id = 10) const bool VIA_SHARED = false;
+const uint UNROLL = 2;
 const bool READS_WHOLE_TILES = true;
 
 #define TileA coopmat<MatrixElement, gl_ScopeWorkgroup, HEIGHT, DEPTH, gl_MatrixUseA>
@@ -16,99 +19,139 @@ const bool READS_WHOLE_TILES = true;
 #define Results coopmat<MatrixElement, gl_ScopeWorkgroup, HEIGHT, WIDTH, gl_MatrixUseAccumulator>
 #define UNCHECKED gl_CooperativeMatrixClampModeUndefinedNV
 #define CHECKED gl_CooperativeMatrixClampModeConstantNV
+#define REPEATING gl_CooperativeMatrixClampModeClampToEdgeNV
 
 layout(buffer_reference, std430, buffer_reference_align = 16) buffer Elements {
   MatrixElement at[];
 };
 layout(buffer_reference, std430, buffer_reference_align = 16) buffer Partials { float at[]; };
 
+const uint VECTOR = 8, VECTORS = WIDTH / VECTOR;
+shared uvec4 staged[VIA_SHARED ? HEIGHT * (VECTORS + 1) : 1];
+
 // The mode is part of a layout's type, hence the macros. The masks change no value: they tell the
 // compiler that it may move 16 bytes at a time.
 #define START(block) ((block.top * block.pitch + block.left) & ~7u)
-#define LAYOUT(mode, block)                                                                     \
-  setTensorLayoutStrideNV(                                                                      \
-      setTensorLayoutDimensionNV(createTensorLayoutNV(2, mode), block.rows, block.columns & ~7u), \
-      block.pitch & ~7u, 1)
-#define SLICE(mode, block, top, rows, left, columns) \
-  sliceTensorLayoutNV(LAYOUT(mode, block), top, rows, left, columns)
-#define TRANSPOSING createTensorViewNV(2, false, 1, 0)
+#define SIZED(mode, block) \
+  setTensorLayoutDimensionNV(createTensorLayoutNV(2, mode), block.rows, block.columns & ~7u)
+#define SLICE(mode, block, row, height, column, width)                                   \
+  sliceTensorLayoutNV(setTensorLayoutStrideNV(SIZED(mode, block), block.pitch & ~7u, 1), \
+                      row, height, column, width)
 
-#define ADD_STEP(mode, term)                                                            \
-  {                                                                                     \
-    TileA tile_a;                                                                       \
-    TileB tile_b;                                                                       \
-    if (A_TRANSPOSED) {                                                                 \
-      coopMatLoadTensorNV(tile_a, a_data.at, START(a), SLICE(mode, a, term, DEPTH, 0, HEIGHT), \
-                          TRANSPOSING);                                                 \
-    } else {                                                                            \
-      coopMatLoadTensorNV(tile_a, a_data.at, START(a), SLICE(mode, a, 0, HEIGHT, term, DEPTH)); \
-    }                                                                                   \
-    if (B_TRANSPOSED) {                                                                 \
-      coopMatLoadTensorNV(tile_b, b_data.at, START(b), SLICE(mode, b, 0, WIDTH, term, DEPTH), \
-                          TRANSPOSING);                                                 \
-    } else {                                                                            \
-      coopMatLoadTensorNV(tile_b, b_data.at, START(b), SLICE(mode, b, term, DEPTH, 0, WIDTH)); \
-    }                                                                                   \
-    sums = coopMatMulAdd(tile_a, tile_b, sums);                                         \
+// The place and size are those of the operand, however it is stored.
+#define LOAD(mode, tile, block, transposed, row, height, column, width)    \
+  {                                                                        \
+    Elements source = Elements(block.data);                                \
+    if (transposed) {                                                      \
+      coopMatLoadTensorNV(tile, source.at, START(block),                   \
+                          SLICE(mode, block, column, width, row, height),  \
+                          createTensorViewNV(2, false, 1, 0));             \
+    } else {                                                               \
+      coopMatLoadTensorNV(tile, source.at, START(block),                   \
+                          SLICE(mode, block, row, height, column, width)); \
+    }                                                                      \
+  }
+#define LOAD_A(mode, tile, row, term) \
+  LOAD(mode, tile, product.a, A_TRANSPOSED, row, HEIGHT, term, DEPTH)
+#define LOAD_B(mode, tile, term) LOAD(mode, tile, product.b, B_TRANSPOSED, term, DEPTH, 0, WIDTH)
+
+#define STORE(Target, tile, block)                                        \
+  {                                                                       \
+    Target target = Target(block.data);                                   \
+    if (contains(block, HEIGHT - 1, WIDTH - 1)) {                         \
+      coopMatStoreTensorNV(tile, target.at, START(block),                 \
+                           SLICE(UNCHECKED, block, 0, HEIGHT, 0, WIDTH)); \
+    } else {                                                              \
+      coopMatStoreTensorNV(tile, target.at, START(block),                 \
+                           SLICE(CHECKED, block, 0, HEIGHT, 0, WIDTH));   \
+    }                                                                     \
   }
 
-#define STORE(mode, tile, target) \
-  coopMatStoreTensorNV(tile, target.at, START(result), SLICE(mode, result, 0, HEIGHT, 0, WIDTH))
-
-const uint VECTORS = WIDTH / 8;
-shared uvec4 staged[VIA_SHARED ? HEIGHT * (VECTORS + 1) : 1];
+void store_via_shared(Block result, Results tile) {
+  coopMatStore(tile, staged, 0, VECTORS + 1, gl_CooperativeMatrixLayoutRowMajor);
+  barrier();
+  [[unroll]] for (uint first = 0; first < HEIGHT * VECTORS; first += THREADS) {
+    const uint place = first + gl_LocalInvocationIndex, row = place / VECTORS;
+    const uint column = place % VECTORS * VECTOR;
+    if (contains(result, row, column)) {
+      Bytes16(result.data).at[offset_of(result, row, column) / VECTOR] = staged[place + row];
+    }
+  }
+  barrier();
+}
 
 void store(Block result, bool is_partial, Sums sums) {
-  const bool is_whole = contains(result, HEIGHT - 1, WIDTH - 1);
   if (is_partial) {
-    Partials partials = Partials(result.data);
-    if (is_whole) {
-      STORE(UNCHECKED, sums, partials);
-    } else {
-      STORE(CHECKED, sums, partials);
-    }
+    STORE(Partials, sums, result)
   } else if (VIA_SHARED) {
-    coopMatStore(Results(sums), staged, 0, VECTORS + 1, gl_CooperativeMatrixLayoutRowMajor);
-    barrier();
-    [[unroll]] for (uint first = 0; first < HEIGHT * VECTORS; first += THREADS) {
-      const uint place = first + gl_LocalInvocationIndex, row = place / VECTORS, vector = place % VECTORS;
-      if (contains(result, row, 8 * vector)) {
-        Bytes16(result.data).at[offset_of(result, row, 8 * vector) / 8] = staged[row * (VECTORS + 1) + vector];
-      }
-    }
+    store_via_shared(result, Results(sums));
   } else {
-    Elements elements = Elements(result.data);
-    if (is_whole) {
-      STORE(UNCHECKED, Results(sums), elements);
-    } else {
-      STORE(CHECKED, Results(sums), elements);
-    }
+    STORE(Elements, Results(sums), result)
   }
 }
 
-// Clamping to the edge of a single row repeats it down the tile.
-Sums bias_tile(Block bias) {
-  Elements data = Elements(bias.data);
+// The bias in every row, or zeros.
+Sums first_sums(Block bias) {
+  if (!HAS_BIAS) return Sums(0.0);
   Results rows;
-  coopMatLoadTensorNV(rows, data.at, START(bias),
-                      SLICE(gl_CooperativeMatrixClampModeClampToEdgeNV, bias, 0, HEIGHT, 0, WIDTH));
+  LOAD(REPEATING, rows, bias, false, 0, HEIGHT, 0, WIDTH)
   return Sums(rows);
 }
 
-void multiply(Product product) {
-  const Block a = product.a, b = product.b;
-  Elements a_data = Elements(a.data), b_data = Elements(b.data);
-  const bool is_inside = (A_TRANSPOSED ? a.columns : a.rows) >= HEIGHT &&
-                         (B_TRANSPOSED ? b.rows : b.columns) >= WIDTH;
-  const uint rounds = is_inside ? product.depth / (UNROLL * DEPTH) : 0;
+bool has_full_width(Block b) { return (B_TRANSPOSED ? b.rows : b.columns) >= WIDTH; }
 
-  Sums sums = Sums(0.0);
+uint height_of(Block a) { return A_TRANSPOSED ? a.columns : a.rows; }
+
+void multiply_keeping_b(Product product) {
+  const bool has_full_depth = product.depth == DEPTH;
+  TileB b;
+  if (has_full_depth && has_full_width(product.b)) {
+    LOAD_B(UNCHECKED, b, 0)
+  } else {
+    LOAD_B(CHECKED, b, 0)
+  }
+  const Sums bias = first_sums(product.bias);
+  Block result = product.result;
+  [[dont_unroll]] for (uint top = 0; top < product.result.rows; top += HEIGHT) {
+    TileA a;
+    if (has_full_depth && top + HEIGHT <= height_of(product.a)) {
+      LOAD_A(UNCHECKED, a, top, 0)
+    } else {
+      LOAD_A(CHECKED, a, top, 0)
+    }
+    store(result, product.is_partial, coopMatMulAdd(a, b, bias));
+    result.top += HEIGHT;
+    result.rows -= HEIGHT;
+  }
+}
+
+void multiply_in_steps(Product product) {
+  const bool is_inside = height_of(product.a) >= HEIGHT && has_full_width(product.b);
+  const uint rounds = is_inside ? product.depth / (UNROLL * DEPTH) : 0;
+  Sums sums = first_sums(product.bias);
   [[dont_unroll]] for (uint i = 0; i < rounds; ++i) {
-    [[unroll]] for (uint j = 0; j < UNROLL; ++j) ADD_STEP(UNCHECKED, (i * UNROLL + j) * DEPTH)
+    [[unroll]] for (uint j = 0; j < UNROLL; ++j) {
+      TileA a;
+      TileB b;
+      LOAD_A(UNCHECKED, a, 0, (i * UNROLL + j) * DEPTH)
+      LOAD_B(UNCHECKED, b, (i * UNROLL + j) * DEPTH)
+      sums = coopMatMulAdd(a, b, sums);
+    }
   }
   [[dont_unroll]] for (uint step = rounds * UNROLL; step * DEPTH < product.depth; ++step) {
-    ADD_STEP(CHECKED, step * DEPTH)
+    TileA a;
+    TileB b;
+    LOAD_A(CHECKED, a, 0, step * DEPTH)
+    LOAD_B(CHECKED, b, step * DEPTH)
+    sums = coopMatMulAdd(a, b, sums);
   }
-  if (HAS_BIAS) sums += bias_tile(product.bias);
   store(product.result, product.is_partial, sums);
+}
+
+void multiply(Product product) {
+  if (KEEPS_B) {
+    multiply_keeping_b(product);
+  } else {
+    multiply_in_steps(product);
+  }
 }
