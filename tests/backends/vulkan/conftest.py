@@ -1,0 +1,62 @@
+"""These tests run on the best Vulkan device there is, and fail on any validation message."""
+
+import dataclasses
+import os
+
+import pytest
+
+from opsdispatch import explain
+from opsdispatch.backends.vulkan import probe, runtime
+from opsdispatch.plugin import Unavailable
+
+
+@pytest.fixture
+def missing():
+    """Skips for the lack of something that lavapipe has, unless CI has promised lavapipe."""
+    return pytest.fail if os.environ.get("REQUIRE_LAVAPIPE") else pytest.skip
+
+
+@pytest.fixture
+def adapter(missing, monkeypatch, capfd):
+    monkeypatch.setenv("VK_LOADER_LAYERS_ENABLE", "*validation")
+    monkeypatch.setenv("VK_KHRONOS_VALIDATION_VALIDATE_SYNC", "true")
+    monkeypatch.setenv("VK_KHRONOS_VALIDATION_REPORT_FLAGS", "error,warn")
+    monkeypatch.setenv("VK_KHRONOS_VALIDATION_ENABLE_MESSAGE_LIMIT", "false")
+    try:
+        found = probe.adapters()[0]
+    except Unavailable as error:
+        missing(f"needs Vulkan: {error}")
+    yield found
+    printed = "".join(capfd.readouterr())
+    assert "Validation" not in printed, printed
+
+
+@pytest.fixture
+def gpu(adapter):
+    with runtime.using(0) as opened:
+        pass
+    return opened
+
+
+@pytest.fixture
+def pretend(gpu, monkeypatch):
+    """Changes what the open device is taken to be."""
+
+    def change(**fields):
+        monkeypatch.setattr(gpu, "adapter", dataclasses.replace(gpu.adapter, **fields))
+
+    return change
+
+
+@pytest.fixture
+def on_vulkan(adapter, monkeypatch):
+    """Calls a function, and fails unless all its dispatches, and at least one, went to Vulkan."""
+    monkeypatch.setenv("OPSDISPATCH_BACKEND", "vulkan")
+
+    def call(function, *arguments, **options):
+        results = []
+        entries = explain(lambda: results.append(function(*arguments, **options)))
+        assert {entry.backend for entry in entries} == {"vulkan"}
+        return results[0]
+
+    return call

@@ -1,0 +1,185 @@
+"""Finding devices, and saying why there are none."""
+
+import dataclasses
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from opsdispatch import explain, segment_matmul
+from opsdispatch.backends.vulkan import cost, probe, tiling
+from opsdispatch.backends.vulkan.adapter import Adapter, MatrixShape
+from opsdispatch.dispatch import BackendError, select
+from opsdispatch.dispatch.registry import registry
+from opsdispatch.dispatch.selector import forget_choices
+from opsdispatch.plugin import Device, Problem, Unavailable
+
+CPU = torch.device("cpu")
+CARD = Adapter(
+    name="card",
+    identity="",
+    kind="discrete",
+    lacks=(),
+    subgroup_size=32,
+    min_subgroup_size=32,
+    max_threads=1024,
+    shared_bytes=48 << 10,
+    import_alignment=4096,
+    shapes=(MatrixShape("float16", 16, 16, 16, 0),),
+)
+
+
+def refusal():
+    with pytest.raises(Unavailable) as caught:
+        probe.adapters.__wrapped__()
+    return caught.value
+
+
+def test_without_the_package(monkeypatch):
+    monkeypatch.setitem(sys.modules, "vulkan", None)
+    assert "[vulkan]" in refusal().remedy
+
+
+@pytest.mark.parametrize(
+    ("package", "reason", "remedy"),
+    [
+        ("raise OSError", "no Vulkan loader", "libvulkan1"),
+        ("import os; os.kill(os.getpid(), 9)", "crashed with signal 9", "driver"),
+    ],
+)
+def test_without_a_loader_or_with_a_crash(monkeypatch, tmp_path, package, reason, remedy):
+    (tmp_path / "vulkan.py").write_text(package)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("OPSDISPATCH_CACHE_DIR", str(tmp_path))
+    error = refusal()
+    assert reason in error.reason
+    assert remedy in error.remedy
+
+
+def test_without_a_driver_info_gives_the_remedy(adapter, run_python, tmp_path):
+    program = "from opsdispatch.cli import main; main(['info'])"
+    finished = run_python(program, VK_DRIVER_FILES=str(tmp_path / "none.json"))
+    assert "vulkan: unavailable: no Vulkan driver works" in finished.stdout
+    assert "install your GPU's Vulkan driver" in finished.stdout
+
+
+def test_devices_that_lack_the_basics_are_left_out_and_software_comes_last(monkeypatch):
+    old = dataclasses.replace(CARD, name="old", lacks=("Vulkan 1.2",))
+    software = dataclasses.replace(CARD, kind="software")
+    monkeypatch.setattr(probe, "_survey", lambda: [software, old, CARD])
+    assert probe.adapters.__wrapped__() == (CARD, software)
+    monkeypatch.setattr(probe, "_survey", lambda: [old])
+    assert refusal().reason == "old lacks Vulkan 1.2"
+
+
+def test_an_ordinary_call_loads_no_driver_and_prints_nothing(adapter, run_python):
+    finished = run_python("""
+        import pathlib, sys, torch, opsdispatch
+        x = torch.ones(1, 1)
+        (entry,) = opsdispatch.explain(opsdispatch.segment_matmul, x, [0, 1], x[None])
+        assert entry.backend == "cpu" and "vulkan" not in sys.modules
+        maps = pathlib.Path("/proc/self/maps")
+        assert not maps.exists() or "libvulkan" not in maps.read_text()
+    """)
+    assert finished.stdout + finished.stderr == ""
+
+
+def test_auto_passes_over_a_software_device(adapter, example):
+    if adapter.kind != "software":
+        pytest.skip("the device is a real one")
+    it = example()
+    (entry,) = explain(segment_matmul, it.x, it.ptr, it.w)
+    assert f"{adapter.name} is a software device" in entry.rejected["vulkan/tiled"]
+
+
+def test_lavapipe_gets_no_coopmat2_for_listing_the_extension(gpu):
+    if "VK_NV_cooperative_matrix2" not in gpu.physical.extensions or gpu.adapter.kind != "software":
+        pytest.skip("needs a lavapipe that lists NV_cooperative_matrix2")
+    assert "coopmat.f16" in gpu.adapter.features
+    assert "coopmat2.workgroup" not in gpu.adapter.features
+
+
+def test_cuda_tensors_are_rejected_with_the_reason():
+    on_gpu = SimpleNamespace(device=torch.device("cuda:0"), dtype=torch.float32)
+    with pytest.raises(BackendError, match=r"vulkan/tiled +takes tensors on cpu"):
+        select("vulkan", "segment_matmul", on_gpu, 8, 8, 1, 1)
+
+
+@pytest.mark.parametrize(
+    ("fields", "features"),
+    [
+        ({"driver": 1}, ["host_import"]),
+        ({"driver": 1, "fast_packed_dot": True}, ["host_import", "coopmat.f16"]),
+        ({"driver": 3}, ["host_import", "coopmat.f16"]),
+        ({"vendor": 0x8086, "min_subgroup_size": 8}, ["host_import"]),
+        ({"vendor": 0x8086, "min_subgroup_size": 16}, ["host_import", "coopmat.f16"]),
+        ({"driver": 14}, ["coopmat.f16"]),
+    ],
+    ids=["AMD RDNA2", "AMD RDNA3", "RADV", "Intel Xe", "Intel Xe2", "MoltenVK"],
+)
+def test_quirks(fields, features):
+    assert dataclasses.replace(CARD, **fields).features == features
+
+
+def chosen_tile(monkeypatch, tier, **fields):
+    monkeypatch.setattr(probe, "adapters", lambda: (dataclasses.replace(CARD, **fields),))
+    problem = Problem(op="segment_matmul", device=CPU, dtype=torch.float16, k=512, n=512)
+    return tiling.choose(tier, problem, Device(name="card")).tile
+
+
+@pytest.mark.parametrize(("subgroup", "shape"), [(64, (16, 16, 16)), (16, (8, 16, 16))])
+def test_coopmat_takes_the_shape_and_subgroup_of_the_device(monkeypatch, subgroup, shape):
+    shapes = (MatrixShape("float16", 24, 24, 24, 0), MatrixShape("float16", *shape, 0))
+    tile = chosen_tile(monkeypatch, "coopmat", subgroup_size=subgroup, shapes=shapes)
+    assert tile.tuning[1:] == (subgroup, *shape)
+    assert tile.threads % subgroup == 0
+
+
+def test_tiled_fits_the_least_that_vulkan_guarantees(monkeypatch):
+    tile = chosen_tile(monkeypatch, "tiled", max_threads=128, shared_bytes=16384)
+    assert tile.threads <= 128
+    assert 4 * (tile.height + tile.width) * tile.depth < 16384
+
+
+@pytest.mark.parametrize(
+    ("kind", "threads", "rows", "dtype", "first_width"),
+    [
+        ("discrete", 16, 1 << 16, torch.float32, 512),
+        ("discrete", 16, 1 << 16, torch.float16, 256),
+        ("discrete", 1, 1 << 16, torch.float32, 64),
+        ("discrete", 16, 1 << 7, torch.float32, None),
+        ("integrated", 4, 1 << 16, torch.float32, None),
+    ],
+)
+def test_auto_wants_the_gpu_from_where_it_wins(
+    monkeypatch, kind, threads, rows, dtype, first_width
+):
+    monkeypatch.setattr(probe, "adapters", lambda: (dataclasses.replace(CARD, kind=kind),))
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    tier = "tiled" if dtype == torch.float32 else "coopmat"
+    base = Problem(op="segment_matmul", device=CPU, dtype=dtype, rows=rows, segments=32)
+    widths = [16 << step for step in range(8)]
+
+    def is_wanted(width):
+        problem = dataclasses.replace(base, k=width, n=width)
+        return not list(cost.product_should_not(tier, problem, Device(name="card")))
+
+    expected = [width for width in widths if first_width and width >= first_width]
+    assert list(filter(is_wanted, widths)) == expected
+
+
+def test_auto_sends_a_large_product_to_a_real_gpu_and_keeps_a_small_one(gpu, monkeypatch, request):
+    monkeypatch.setattr(
+        probe, "adapters", lambda: (dataclasses.replace(gpu.adapter, kind="discrete"),)
+    )
+    monkeypatch.setitem(registry()._probed, "vulkan", probe.probe())
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    request.addfinalizer(forget_choices)
+    forget_choices()
+
+    def chosen(rows):
+        x, weight = torch.ones(rows, 256), torch.ones(1, 256, 256)
+        return explain(segment_matmul, x, [0, rows], weight)[0].backend
+
+    assert [chosen(10), chosen(3000)] == ["cpu", "vulkan"]
