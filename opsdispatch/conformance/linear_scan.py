@@ -60,7 +60,8 @@ class RecurrenceCase(ScannedCase):
 def _case(
     name: str, sizes: Sequence[int], n: int, flags: Sequence[str], **rest: Any
 ) -> RecurrenceCase:
-    return RecurrenceCase(scanned.case_name(name, n, flags), sizes, n, flags, **{"heads": n} | rest)
+    rest.setdefault("heads", n)
+    return RecurrenceCase(scanned.case_name(name, n, flags), sizes, n, flags, **rest)
 
 
 def _each_option() -> Iterator[RecurrenceCase]:

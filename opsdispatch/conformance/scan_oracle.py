@@ -69,10 +69,10 @@ def _recur(a: Tensor, b: Tensor) -> Tensor:
 
     def cut(x: Tensor) -> Tensor:
         padding = x.new_zeros((-length % _STEPS, *x.shape[1:]))
-        return torch.cat([x, padding]).unflatten(0, (-1, _STEPS)).transpose(0, 1).contiguous()
+        return torch.cat([x, padding]).view(-1, _STEPS, *x.shape[1:]).transpose(0, 1).contiguous()
 
     gates = cut(a)
-    h, decay = _recur(gates, cut(b)), gates.cumprod(0)
+    h, decay = _recur(gates, cut(b)), torch.cumprod(gates, 0)
     h[:, 1:].addcmul_(decay[:, 1:], _recur(decay[-1], h[-1])[:-1])
     return h.transpose(0, 1).flatten(0, 1)[:length]
 
