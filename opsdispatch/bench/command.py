@@ -23,6 +23,8 @@ SUITES = (
     "gather",
     "rgcn",
     "hgt",
+    "scan",
+    "scan-all-peers",
     "vulkan-kernels",
     "vulkan-transfers",
 )
