@@ -13,26 +13,12 @@ from opsdispatch.ops.products import checked_product
 from opsdispatch.plugin import sum_dtype
 
 
-def convolve(
-    layer: Any,
-    sources: Tensor,
-    targets: int,
-    edges: tuple[Tensor, Tensor, Tensor | None],
-    mean: bool,
-) -> Tensor:
-    """The messages that each target gets. `sources` holds features, or ids for a featureless layer.
-
-    `edges` has the edge index, the edge types and the edge weights.
-    """
+def plan(layer: Any, sources: Tensor, targets: int, edge_index: Tensor, edge_type: Tensor) -> Pairs:
+    """The (relation, target) pairs. `sources` holds features, or ids for a featureless layer."""
     arguments.begin_call()
-    edge_index, edge_type, edge_weight = edges
-    weight, backend = layer.weight, requested_backend(None)
-    if layer.num_bases is not None:
-        weight = (layer.comp @ weight.flatten(1)).unflatten(1, weight.shape[1:])
-    dtype = sum_dtype(sources.dtype if sources.is_floating_point() else weight.dtype)
     forwards = layer.flow == "source_to_target"
     nodes = [sources.shape[0], targets] if forwards else [targets, sources.shape[0]]
-    pairs = find_pairs(
+    return find_pairs(
         type(layer).__name__,
         [edge_index],
         edge_type,
@@ -40,11 +26,25 @@ def convolve(
         nodes=nodes,
         spans=[0, nodes[0], 0, nodes[1]],
         near_row=1 if forwards else 0,
-        dtype=dtype,
+        dtype=sum_dtype((sources if sources.is_floating_point() else layer.weight).dtype),
     )
+
+
+def relation_weights(layer: Any) -> Tensor:
+    weight: Tensor = layer.weight
+    if layer.num_bases is not None:
+        weight = (layer.comp @ weight.flatten(1)).unflatten(1, weight.shape[1:])
+    return weight
+
+
+def convolve(
+    sources: Tensor, weight: Tensor, pairs: Pairs, mean: bool, edge_weight: Tensor | None
+) -> Tensor:
+    """The messages that each target gets."""
+    backend = requested_backend(None)
     scale = pairs.edge_share if mean else None
     if edge_weight is not None:
-        given = edge_weight.to(dtype).index_select(0, pairs.edge_order)[:, None]
+        given = edge_weight.to(pairs.edge_share.dtype).index_select(0, pairs.edge_order)[:, None]
         scale = given if scale is None else given * scale
 
     if sources.is_floating_point():

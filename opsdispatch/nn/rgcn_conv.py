@@ -13,9 +13,10 @@ from torch.jit._trace import is_tracing
 from torch_geometric.nn import MeanAggregation, MessagePassing, SumAggregation
 from torch_geometric.typing import Adj
 
-from opsdispatch.nn import fast_path
-from opsdispatch.nn.relational import convolve
+from opsdispatch.dispatch import requested_backend
+from opsdispatch.nn import fast_path, relational
 from opsdispatch.ops.arguments import autocast_dtype
+from opsdispatch.ops.convolution import Convolution, can_fuse
 
 _PygConv, _PygFastConv = torch_geometric.nn.RGCNConv, torch_geometric.nn.FastRGCNConv
 
@@ -102,16 +103,25 @@ def _forward(
 
     if pyg_class is _PygFastConv and not sources.is_floating_point():
         sources = torch.arange(sources.shape[0], device=sources.device)  # it ignores the ids
-    edges = fast_path.unwrapped(edge_index), fast_path.unwrapped(edge_type), edge_weight
-    out = convolve(layer, sources, targets.shape[0], edges, mean)
-    if pyg_class is _PygConv:  # it sums into zeros of the default dtype
-        out = out.to(torch.promote_types(out.dtype, torch.get_default_dtype()))
+    edges = fast_path.unwrapped(edge_index), fast_path.unwrapped(edge_type)
+    pairs = relational.plan(layer, sources, targets.shape[0], *edges)
+    weight, root, bias = relational.relation_weights(layer), layer.root, layer.bias
+    # PyG's RGCNConv sums into zeros of the default dtype.
+    floor = torch.get_default_dtype() if pyg_class is _PygConv else weight.dtype
+    operands = sources, weight, targets, root, bias
+    if edge_weight is None and floor.itemsize <= weight.dtype.itemsize and can_fuse(*operands):
+        fused: Tensor = Convolution.apply(*operands, pairs, mean, requested_backend(None))
+        return fused
+
+    out = relational.convolve(sources, weight, pairs, mean, edge_weight)
+    if pyg_class is _PygConv:
+        out = out.to(torch.promote_types(out.dtype, floor))
     elif mean and autocast_dtype(out) is not None:
         # It divides by the counts, which autocast does in float32 on some devices.
         out = out.to(out.new_empty(0).reciprocal().dtype)
-    if (root := layer.root) is not None:
+    if root is not None:
         out = out + (targets @ root if targets.is_floating_point() else root[targets])
-    return out if layer.bias is None else out + layer.bias
+    return out if bias is None else out + bias
 
 
 def _check(layer: Any, edge_index: Any, edge_type: Any, edge_weight: Any) -> None:

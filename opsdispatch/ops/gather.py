@@ -60,7 +60,7 @@ def weighted_sum(
     inputs: Tensor, weight: Tensor | None, links: Links, backend: str, spoiled: Tensor | None = None
 ) -> Tensor:
     """`[rows, width]` to `[segments, width]`. `weight` is `[positions, heads]`, in `sum_dtype`."""
-    out: Tensor = _sum(inputs, weight, spoiled, inputs.shape[0], backend, *links)
+    out: Tensor = sum_operator(inputs, weight, spoiled, inputs.shape[0], backend, *links)
     return out
 
 
@@ -75,7 +75,7 @@ def _sum_shape(inputs: Tensor, *args: Any) -> Tensor:
     return inputs.new_empty((args[4].shape[0] - 1, inputs.shape[1]))
 
 
-def _run_sum(
+def run_sum(
     inputs: Tensor,
     weight: Tensor | None,
     spoiled: Tensor | None,
@@ -168,8 +168,8 @@ class _SumDerivatives:
     def jvp(self, args: Args, d_inputs: Any, d_weight: Any, *_: None) -> Any:
         inputs, weight, *rest = args
         return add_terms(
-            None if d_inputs is None else _sum(d_inputs, weight, *rest),
-            None if d_weight is None else _sum(inputs, d_weight, *rest),
+            None if d_inputs is None else sum_operator(d_inputs, weight, *rest),
+            None if d_weight is None else sum_operator(inputs, d_weight, *rest),
         )
 
 
@@ -198,10 +198,10 @@ class _DotDerivatives:
 
 _LINKS = "Tensor ptr, " + ", ".join(f"Tensor? {name}" for name in Links._fields[1:])
 
-_sum = define(
+sum_operator = define(
     "weighted_sum(Tensor inputs, Tensor? weight, Tensor? spoiled, SymInt rows, str backend, "
     f"{_LINKS}) -> Tensor",
-    _run_sum,
+    run_sum,
     _sum_shape,
     _SumDerivatives(),
 )

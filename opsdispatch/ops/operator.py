@@ -127,6 +127,13 @@ def define(
     return call
 
 
+def is_plain_eager(*tensors: Tensor | None) -> bool:
+    """Whether kernels may be run on the tensors directly, with only backward mode to see to."""
+    if is_recording() or forward_ad._current_level >= 0 or _is_included(_OLD_VMAP):
+        return False
+    return _are_plain(tensors)
+
+
 def _are_plain(args: Args) -> bool:
     """Whether the dispatcher would pass the arguments to `run` untouched and unobserved."""
     for arg in args:

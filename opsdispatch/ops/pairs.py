@@ -5,7 +5,7 @@ makes the pair is the *near* one, and the other is the *far* one.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -37,6 +37,8 @@ class Pairs(NamedTuple):
     far_edges: Tensor
     edge_share: Tensor
     """One over the number of edges in the edge's pair, as a column."""
+    far_share: Tensor
+    """The same, in the order of `far_edges`."""
 
     def far_to_pairs(self) -> Links:
         back = self.far_ptr, self.far_pairs, self.far_edges
@@ -103,18 +105,27 @@ def _current_pairs(edge_indices: list[Tensor], edge_type: Tensor | None, graph: 
     lengths = tuple(each.shape[1] for each in edge_indices)
     tensors = edge_indices if edge_type is None else [*edge_indices, edge_type]
     key = graph.types, *graph.nodes, *graph.spans, graph.near_row, graph.dtype, lengths
+
+    def gathered() -> Tensor:
+        if edge_type is None:
+            return torch.cat(edge_indices, dim=1)
+        return torch.cat([edge_indices[0], edge_type[None]])
+
+    if kept := plan_cache.find(tensors, key):
+        edges, pairs = kept
+        if edges.is_cpu and edge_type is not None:  # where a copy costs more than a second look
+            same = torch.equal(edges[:2], edge_indices[0]) and torch.equal(edges[2], edge_type)
+        else:
+            same = torch.equal(edges, gathered())
+        if same:
+            return cast(Pairs, pairs)
     # A plan outlives the call, so it must not be made of inference tensors.
     with torch.inference_mode(False):
-        if edge_type is None:
-            edges = torch.cat(edge_indices, dim=1)
-        else:
-            edges = torch.cat([edge_indices[0], edge_type[None]])
-        pairs: Pairs | None = plan_cache.find(tensors, key, edges)
-        if pairs is None:
-            pairs, sound = _build(edges.long(), lengths, graph)
-            if sound:
-                plan_cache.keep(tensors, key, edges, pairs)
-        return pairs
+        edges = gathered()
+        built, sound = _build(edges.long(), lengths, graph)
+    if sound:
+        plan_cache.keep(tensors, key, edges, built)
+    return built
 
 
 def _build(edges: Tensor, lengths: tuple[int, ...], graph: _Graph) -> tuple[Pairs, bool]:
@@ -147,6 +158,7 @@ def _build(edges: Tensor, lengths: tuple[int, ...], graph: _Graph) -> tuple[Pair
     pair_type, pair_near, edge_far = types[first_edges], near[first_edges], far[order]
     near_ptr, near_pairs = group_by_key(pair_near, nears, f"{graph.layer}:edge_index")
     far_ptr, far_edges = group_by_key(edge_far, fars, f"{graph.layer}:edge_index")
+    share = pair_ptr.diff().to(graph.dtype).reciprocal()[pair, None]
     pairs = Pairs(
         type_ptr=torch.searchsorted(pair_type, torch.arange(graph.types + 1, device=edges.device)),
         pair_ptr=pair_ptr,
@@ -161,7 +173,8 @@ def _build(edges: Tensor, lengths: tuple[int, ...], graph: _Graph) -> tuple[Pair
         far_ptr=far_ptr,
         far_pairs=pair[far_edges],
         far_edges=far_edges,
-        edge_share=pair_ptr.diff().to(graph.dtype).reciprocal()[pair, None],
+        edge_share=share,
+        far_share=share[far_edges],
     )
     return pairs, not faulty
 
@@ -202,7 +215,7 @@ def _shapes(edge_indices: list[Tensor], edge_type: Tensor | None, *args: Any) ->
     lengths += [edges, edges, edges, fars + 1, edges, edges]
     like = edge_indices[0]
     vectors = [like.new_empty(length, dtype=torch.int64) for length in lengths]
-    return [*vectors, like.new_empty((edges, 1), dtype=graph.dtype)]
+    return [*vectors, *(like.new_empty((edges, 1), dtype=graph.dtype) for _ in range(2))]
 
 
 _pairs_op = define(

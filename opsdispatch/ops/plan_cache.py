@@ -37,15 +37,15 @@ def _versions(tensors: Sequence[Tensor]) -> list[int]:
     return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
 
 
-def find(tensors: Sequence[Tensor], key: Hashable, contents: Tensor) -> Any:
-    """The plan that was kept for these tensors, if they held the same contents then; else None."""
+def find(tensors: Sequence[Tensor], key: Hashable) -> tuple[Tensor, Any] | None:
+    """What these tensors held, which the caller must compare, and the plan that was made of it."""
     slot = _slot(tensors, key)
     with _lock:
         entry = _entries.pop(slot, None)
         if entry is None or entry.versions != _versions(tensors):
             return None
         _entries[slot] = entry  # now the most recent
-    return entry.plan if torch.equal(entry.contents, contents) else None
+    return entry.contents, entry.plan
 
 
 def keep(tensors: Sequence[Tensor], key: Hashable, contents: Tensor, plan: Any) -> None:

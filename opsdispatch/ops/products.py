@@ -70,7 +70,7 @@ def _product_shape(inputs: Tensor, other: Tensor, *_: Any) -> Tensor:
     return inputs.new_empty((inputs.shape[0], other.shape[2]))
 
 
-def _guard_product(
+def guard_product(
     inputs: Tensor, other: Tensor, bias: Tensor | None, ptr: Tensor, order: Tensor | None, _: str
 ) -> None:
     check_operands("segment_matmul", inputs, other, bias)
@@ -192,7 +192,7 @@ product = define(
     run_product,
     _product_shape,
     _ProductDerivatives(),
-    guard=_guard_product,
+    guard=guard_product,
 )
 outer = define(
     "outer(Tensor inputs, Tensor grads, Tensor ptr, Tensor? order, bool with_sums, str backend)"
@@ -209,6 +209,6 @@ def checked_product(
     """For a caller that has a sound plan, but operands that nobody has checked."""
     args = inputs, other, None, ptr, order, backend
     if not is_recording():
-        _guard_product(*args)
+        guard_product(*args)
     out: Tensor = product(*args)
     return out
