@@ -124,7 +124,7 @@ class _Search:
         self.request = request
         self.registry = registry()
         self.rejected: dict[str, tuple[str, ...]] = {}
-        self.not_installed: dict[str, str] = {}
+        self.not_installed: list[tuple[bool, str, str]] = []
 
     def choose(self) -> Choice:
         for entry in parse(self.request):
@@ -177,7 +177,7 @@ class _Search:
         if isinstance(found, Unavailable):
             self._reject(backend, kernel, f"is unavailable: {found}")
             if found.remedy and not _wrong_dtype(kernel, self.problem):
-                self.not_installed[backend.name] = str(found)
+                self.not_installed.append((backend.name == where.type, backend.name, str(found)))
             return []
         named = [device for device in found if entry.device in (None, device.index)]
         usable = [device for device in named if device.torch_device in (None, where)]
@@ -231,9 +231,10 @@ class _Search:
             for kernel in self._kernels(backend):
                 self.rejected.setdefault(f"{backend.name}/{kernel.name}", unasked)
         del self.rejected[label]
-        if winner.kernel.rank <= 0:
-            for name, cause in self.not_installed.items():
-                _warn_once(f"using the slow {winner.backend.name} in place of '{name}': {cause}")
+        if winner.kernel.rank <= 0 and self.not_installed:
+            # One remedy is enough, and the backend named after the tensors' device is the first.
+            _, name, cause = max(self.not_installed)
+            _warn_once(f"using the slow {winner.backend.name} in place of '{name}': {cause}")
         return Choice(
             self.problem,
             winner.backend.name,
