@@ -1,6 +1,5 @@
 """Shapes the tiles of the scans, and launches them."""
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -9,12 +8,11 @@ from torch import Tensor
 from opsdispatch.backends.cuda import tiling
 from opsdispatch.backends.cuda.compiler import Variant
 from opsdispatch.backends.cuda.runtime import address, open_gpu
-from opsdispatch.backends.cuda.tiling import ELEMENTS, VECTOR_BYTES, ceil_div
+from opsdispatch.backends.cuda.tiling import ELEMENTS, VECTOR_BYTES, WARP_SIZE, ceil_div
 from opsdispatch.plugin import FLOAT_DTYPES, SCAN_OPS, Device, Kernel, Problem, Run, sum_dtype
 
 _ELEMENTS = {**ELEMENTS, torch.int64: "i64"}
 _RADIX = 16
-_MAX_COLUMNS = 32
 
 
 class Block(NamedTuple):
@@ -25,7 +23,7 @@ class Block(NamedTuple):
 
 def _block(bytes_per_item: int) -> Block:
     """About 34 KB of tile, so that six blocks fit on a large multiprocessor."""
-    return Block(256, 128 // max(bytes_per_item, 4) + 1, min_blocks=4)
+    return Block(256, 128 // max(bytes_per_item, 4) + 1, min_blocks=6)
 
 
 def variant(dtype: torch.dtype, op: str) -> tuple[Variant, Block]:
@@ -35,38 +33,42 @@ def variant(dtype: torch.dtype, op: str) -> tuple[Variant, Block]:
     return Variant.of("scan.cu", ELEMENT=_ELEMENTS[dtype], OP=f"k{op.title()}", **sizes), block
 
 
-def _arrange(width: int, vector: int, threads: int) -> tuple[int, int]:
-    """The columns of a tile, and the groups of threads that each take one thread for each."""
-    if width > _MAX_COLUMNS:
-        columns = ceil_div(ceil_div(width, ceil_div(width, _MAX_COLUMNS)), vector) * vector
-        return columns, threads // columns
-    # So that every tile starts on a vector.
-    multiple = vector // math.gcd(vector, width)
-    return width, threads // width // multiple * multiple or threads // width
+def _columns(width: int, vector: int) -> int:
+    """The width of a tile: whole rows if a warp can span them, else even strips of vectors."""
+    if width <= WARP_SIZE:
+        return width
+    return ceil_div(ceil_div(width, ceil_div(width, WARP_SIZE)), vector) * vector
 
 
 def _build(problem: Problem, device: Device) -> Run:
-    gated, width = problem.op == "linear_scan", max(problem.n, 1)
+    gpu, width, size = open_gpu(device.index), max(problem.n, 1), problem.dtype.itemsize
     code, block = variant(problem.dtype, next(iter(problem.flags & set(SCAN_OPS)), "linear"))
-    kernel = open_gpu(device.index).function(code, "scan", "7Q3q4i3I2if")
-    columns, groups = _arrange(width, VECTOR_BYTES // problem.dtype.itemsize, block.threads)
-    strips, height = ceil_div(width, columns), groups * block.items
-    field_dtype, shape = sum_dtype(problem.dtype), (width, problem.heads, columns, groups)
+    mark, scan = (gpu.function(code, name, "7Q3q4i3I2if") for name in ("mark_starts", "scan"))
+    gated = problem.op == "linear_scan"
+    columns = _columns(width, VECTOR_BYTES // size)
+    strips, groups_per_warp = ceil_div(width, columns), WARP_SIZE // columns
+    height = block.threads // WARP_SIZE * groups_per_warp * block.items
+    shared_bytes = block.threads * block.items * size * (1 + gated)
+    node_words = columns * (1 + gated) * sum_dtype(problem.dtype).itemsize // 4
+    shape = width, problem.heads, columns, groups_per_warp
     options = "reverse" in problem.flags, "exclusive" in problem.flags, problem.leftover
 
     def launch(
         out: Tensor, gates: Tensor | None, values: Tensor, ptr: Tensor, initial: Tensor | None
     ) -> None:
         batches, length, _ = out.shape
-        tiles = ceil_div(batches * length, height)
-        nodes = tiles + tiles // (_RADIX - 1)
-        statuses = out.new_zeros(1 + strips * nodes, dtype=torch.int32)
-        fields = out.new_empty(strips * nodes * columns * (1 + gated), dtype=field_dtype)
-        tensors = *map(address, (out, values, gates, initial, ptr)), statuses.data_ptr() + 4
-        sizes = batches, length, ptr.shape[0] - 1, *shape, tiles, strips, nodes
-        kernel.launch(
-            tiles * strips, block.threads, 0, (*tensors, address(fields), *sizes, *options)
-        )
+        segments, tiles = ptr.shape[0] - 1, ceil_div(batches * length, height)
+        nodes, starts = tiles + tiles // (_RADIX - 1), batches * segments
+        tree_words = strips * nodes * node_words
+        mark_words = batches * length // 64 + 2 if starts > 1 else 0
+        workspace = ptr.new_zeros(tree_words + mark_words)
+        tree = workspace.data_ptr()
+        tensors = map(address, (out, values, gates, initial, ptr))
+        marks, sizes = tree + 8 * tree_words if mark_words else 0, (batches, length, segments)
+        arguments = (*tensors, marks, tree, *sizes, *shape, tiles, strips, nodes, *options)
+        if marks:
+            mark.launch(ceil_div(starts, block.threads), block.threads, 0, arguments)
+        scan.launch(tiles * strips, block.threads, shared_bytes, arguments)
 
     return launch if gated else lambda out, x, ptr: launch(out, None, x, ptr, None)
 

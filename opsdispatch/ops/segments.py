@@ -116,7 +116,9 @@ def _from_offsets(ptr: Tensor, label: str) -> Segments:
 def read_ptr(function: str, ptr: Integers | Segments | None, like: Tensor, rows: int) -> Tensor:
     """A `ptr` argument as a tensor, with all checked that needs no look at its values."""
     if ptr is None:
-        return torch.arange(2, device=like.device) * rows
+        if is_recording() or rows == 0:
+            return torch.arange(2, device=like.device) * rows
+        return torch.arange(0, 2 * rows, rows, device=like.device)  # one kernel less
     if isinstance(ptr, Segments):
         if ptr._order is not None:
             raise ValueError(
@@ -131,7 +133,7 @@ def read_ptr(function: str, ptr: Integers | Segments | None, like: Tensor, rows:
 
 def safe_ptr(label: str, given: object, offsets: Tensor, like: Tensor, rows: int) -> Tensor:
     """What `read_ptr` made of `given`, checked against `rows` and on the device of `like`."""
-    if not (isinstance(given, Segments) and given._ends_at(rows)):
+    if not (given is None or (isinstance(given, Segments) and given._ends_at(rows))):
         offsets = check_ptr(offsets, rows, label)
     return on_device(offsets, like.device)
 

@@ -16,17 +16,34 @@ struct Arguments {
   T* out;
   const T *values, *gates, *initial;
   const i64* ptr;
-  int* statuses;  // after the ticket counter
-  Value* fields;
+  unsigned* marks;  // a bit for each row that starts a segment; null if there is only one
+  u64* tree;
   i64 batches, length, segments;  // the matrix has batches x length rows; `ptr` runs over `length`
   int width, heads;
-  int columns, groups;
+  int columns, groups_per_warp;
   unsigned row_tiles, column_tiles, nodes;
   int reverse, exclusive;
   float leftover;
 
   INLINE i64 segment_at(i64 position) const { return count_below(ptr, segments, position + 1) - 1; }
+
+  // Bit i says whether row first + i starts a segment. The row past the last does.
+  INLINE u64 starts_from(i64 first) const {
+    const i64 rows = batches * length;
+    if (first > rows) return 0;
+    const u64 ends = u64(first == 0) | (rows - first < 64 ? 1ULL << (rows - first) : 0);
+    if (!marks) return ends;
+    return (u64(marks[first / 32 + 1]) << 32 | marks[first / 32]) >> first % 32 | ends;
+  }
 };
+
+extern "C" __global__ void mark_starts(const __grid_constant__ Arguments a) {
+  const i64 i = i64(blockIdx.x) * blockDim.x + threadIdx.x;
+  if (i >= a.batches * a.segments) return;
+  const i64 batch = i < a.segments ? 0 : i / a.segments, segment = i - batch * a.segments;
+  const i64 row = batch * a.length + a.ptr[segment];
+  if (a.ptr[segment] < a.ptr[segment + 1]) atomicOr(&a.marks[row / 32], 1u << row % 32);
+}
 
 struct Tile {
   const Arguments& a;
@@ -49,8 +66,12 @@ struct Tile {
   template <class Element, class MoveVector, class MoveElement>
   INLINE void copy(Element* matrix, MoveVector move_vector, MoveElement move_element) const {
     Element* const corner = row_of(matrix + left, top, a.width);
-    const bool is_one_run = a.columns == a.width;
-    if (is_one_run ? has_aligned_rows(corner, rows * a.width) : has_aligned_rows(corner, a.width)) {
+    if (a.columns == a.width && has_aligned_rows(corner, rows * a.width)) {
+#pragma unroll 4
+      for (int i = threadIdx.x * kVector; i < rows * a.width; i += kThreads * kVector) {
+        move_vector(i, corner + i);
+      }
+    } else if (has_aligned_rows(corner, a.width)) {
       for_each<kVector>([&](int i, int r, int c) { move_vector(i, row_of(corner + c, unsigned(r), a.width)); });
     } else {
       for_each<1>([&](int i, int r, int c) { move_element(i, row_of(corner + c, unsigned(r), a.width)); });
@@ -84,83 +105,110 @@ struct Tile {
     copy(a.out, [&](int i, T* to) { *reinterpret_cast<uint4*>(to) = *reinterpret_cast<const uint4*>(tile + i); },
          [&](int i, T* to) { *to = tile[i]; });
   }
+};
 
-  // Sets bit j if a segment starts at row j of the tile, or just past its end.
-  INLINE void mark_starts(unsigned* marks) const {
-    const i64 batch = top / a.length, position = top - batch * a.length;
-    const i64 first = find_last(a.segments, [&](i64 s) { return a.ptr[s] <= position; });
-    for (i64 i = first + threadIdx.x;; i += kThreads) {
-      const i64 later = i < a.segments ? 0 : i / a.segments;
-      const i64 row = later * a.length + a.ptr[i - later * a.segments] - position;
-      if (row > rows) break;
-      if (row >= 0) atomicOr(&marks[row / 32], 1u << row % 32);
+// A thread's kItems elements, in the order of the scan. Rows and columns past the matrix hold
+// anything, which the last mark keeps from the rest.
+struct Walk {
+  const Arguments& a;
+  T* values;
+  i64 first_row;
+  int column, stride;
+  u64 begins;  // bit i: the i-th element begins a segment
+
+  INLINE Stretch plain(int i) const {
+    return {Value(values[i * stride]), kGated ? Value(values[kTileSize + i * stride]) : 1};
+  }
+
+  INLINE Stretch marked(int i) const {
+    Stretch element = plain(i);
+    element.restarts = begins >> i & 1;
+    if (kGated && a.initial && element.restarts) {
+      const i64 row = a.reverse ? first_row - i : first_row + i, batch = row / a.length;
+      if (batch < a.batches && column < a.width) {
+        const i64 state = a.segment_at(row - batch * a.length) * a.batches + batch;
+        element.value = advance(Value(row_of(a.initial, state, a.width)[column]), element.gate, element.value);
+      }
+    }
+    return element;
+  }
+
+  INLINE Stretch effect(bool has_marks) const {
+    if (!has_marks) {
+      Stretch own = plain(0);
+      UNROLL
+      for (int i = 1; i < kItems; ++i) {
+        const Stretch element = plain(i);
+        own = {advance(own.value, element.gate, element.value), own.gate * element.gate};
+      }
+      if (own.gate == own.gate) return own;  // else it may have overflowed before a zero
+    }
+    Stretch own;
+#pragma unroll 3
+    for (int i = 0; i < kItems; ++i) own = own.then(marked(i));
+    return own;
+  }
+
+  INLINE void write(Value running, bool has_marks) const {
+    auto step = [&](int i, const Stretch& element) {
+      const Value previous = element.restarts ? identity() : running;
+      running = element.restarts ? element.value : advance(running, element.gate, element.value);
+      values[i * stride] = T(!kGated && a.exclusive ? previous : running);
+    };
+    if (has_marks) {
+#pragma unroll 3
+      for (int i = 0; i < kItems; ++i) step(i, marked(i));
+      return;
+    }
+    // In batches, since the compiler cannot move a load above a store to the same tile.
+    constexpr int kBatch = 8;
+    UNROLL
+    for (int first = 0; first < kItems; first += kBatch) {
+      Stretch batch[kBatch];
+      UNROLL
+      for (int i = first; i < min(first + kBatch, kItems); ++i) batch[i - first] = plain(i);
+      UNROLL
+      for (int i = first; i < min(first + kBatch, kItems); ++i) step(i, batch[i - first]);
     }
   }
 };
 
 extern "C" __global__ __launch_bounds__(kThreads, MIN_BLOCKS) void scan(const __grid_constant__ Arguments a) {
-  __shared__ __align__(kVectorBytes) char tiles[(kGated ? 2 : 1) * kTileSize * sizeof(T)];
-  __shared__ unsigned marks[kTileSize / 32 + 2], ticket;
-  T *const values = reinterpret_cast<T*>(tiles), *const gates = values + kTileSize;
+  extern __shared__ __align__(kVectorBytes) char shared_bytes[];
+  T* const values = reinterpret_cast<T*>(shared_bytes);  // the gates follow
 
-  // Tiles go out in the order in which blocks start, so no block waits for one that has not.
-  if (threadIdx.x == 0) ticket = atomicAdd(a.statuses - 1, 1);
-  for (int i = threadIdx.x; i < kTileSize / 32 + 2; i += kThreads) marks[i] = 0;
-  const bool bad_ptr = a.ptr[a.segments] != a.length;
-  __syncthreads();
-  const unsigned turn = ticket / a.column_tiles, strip = ticket % a.column_tiles;
-  const int height = a.groups * kItems;
+  const Crew crew = {a.columns, a.groups_per_warp};
+  const unsigned turn = blockIdx.x / a.column_tiles, strip = blockIdx.x % a.column_tiles;
+  const int height = crew.groups() * kItems;
   const i64 top = i64(a.reverse ? a.row_tiles - 1 - turn : turn) * height;
   const Tile tile = {a, top, int(strip) * a.columns, int(min(a.batches * a.length - top, i64(height)))};
+  tile.fetch(values, a.values);
+  if constexpr (kGated) tile.fetch_gates(values + kTileSize);
+  cutlass::arch::cp_async_fence();
+
+  const int lowest = crew.is_member() ? (a.reverse ? crew.groups() - 1 - crew.group : crew.group) * kItems : 0;
+  const int first = a.reverse ? lowest + kItems - 1 : lowest;
+  const u64 starts = a.starts_from(top + lowest + a.reverse);
+  const Walk walk = {a,
+                     values + first * a.columns + crew.column,
+                     top + first,
+                     tile.left + crew.column,
+                     a.reverse ? -a.columns : a.columns,
+                     a.reverse ? __brevll(starts) >> (64 - kItems) : starts & ((1ULL << kItems) - 1)};
+  const bool has_marks = __any_sync(kAllLanes, walk.begins != 0);
+  const bool bad_ptr = a.ptr[a.segments] != a.length;
+  cutlass::arch::cp_async_wait<0>();
+  __syncthreads();
   if (bad_ptr) {
     tile.for_each<1>([&](int, int r, int c) { row_of(a.out, top + r, a.width)[tile.left + c] = T(a.leftover); });
     return;
   }
-  tile.fetch(values, a.values);
-  if constexpr (kGated) tile.fetch_gates(gates);
-  cutlass::arch::cp_async_fence();
-  tile.mark_starts(marks);
-  cutlass::arch::cp_async_wait<0>();
-  __syncthreads();
 
-  // This thread's rows, in the order of the scan. Bit i says that the i-th of them begins a segment.
-  const Crew crew = {a.columns, a.groups};
-  const int lowest = crew.is_member() ? (a.reverse ? a.groups - 1 - crew.group : crew.group) * kItems : 0;
-  const int first_row = a.reverse ? lowest + kItems - 1 : lowest, direction = a.reverse ? -1 : 1;
-  const int first_mark = lowest + a.reverse, column = tile.left + crew.column;
-  u64 begins = (u64(marks[first_mark / 32 + 1]) << 32 | marks[first_mark / 32]) >> first_mark % 32;
-  if (a.reverse) begins = __brevll(begins) >> (64 - kItems);
-
-  // Rows and columns past the matrix hold anything, which the last mark keeps from the rest.
-  auto walk = [&](auto visit) {
-    if (!crew.is_member()) return;
-    int offset = first_row * a.columns + crew.column;
-#pragma unroll 11
-    for (int i = 0; i < kItems; ++i, offset += direction * a.columns) {
-      Stretch element = {Value(values[offset]), kGated ? Value(gates[offset]) : 1, int(begins >> i & 1)};
-      if (kGated && a.initial && element.restarts) {
-        const int row = first_row + direction * i;
-        if (row < tile.rows && column < a.width) {
-          const i64 batch = (top + row) / a.length, segment = a.segment_at(top + row - batch * a.length);
-          const Value initial = Value(row_of(a.initial, segment * a.batches + batch, a.width)[column]);
-          element.value = advance(initial, element.gate, element.value);
-        }
-      }
-      visit(offset, element);
-    }
-  };
-
-  Stretch own, before, all;
-  walk([&](int, const Stretch& element) { own = own.then(element); });
-  crew.join(own, before, all);
-  const i64 first_node = i64(strip) * a.nodes;
-  const Tree tree = {a.statuses + first_node, a.fields + first_node * a.columns * Tree::kFields, a.row_tiles};
-  Value running = tree.exchange(crew, turn, all).then(before).value;
-  walk([&](int offset, const Stretch& element) {
-    const Value previous = element.restarts ? identity() : running;
-    running = element.restarts ? element.value : advance(running, element.gate, element.value);
-    values[offset] = T(a.exclusive ? previous : running);
-  });
+  Stretch before, all;
+  crew.join(walk.effect(has_marks), before, all);
+  const Tree tree = {crew, a.tree + i64(strip) * a.nodes * a.columns * Message::kWords, turn, a.row_tiles};
+  const Value carried = tree.exchange(all).then(before).value;
+  if (crew.is_member()) walk.write(carried, has_marks);
   __syncthreads();
   tile.store(values);
 }

@@ -7,107 +7,144 @@
 
 #include "scan_ops.cuh"
 
-constexpr int kThreads = THREADS;
-constexpr int kRadixBits = 4, kRadix = 1 << kRadixBits, kMaxLevels = 8;
-static_assert(kThreads >= kMaxLevels * (kRadix - 1), "a thread waits for each node");
+constexpr int kThreads = THREADS, kWarps = kThreads / kWarpSize;
+constexpr int kRadixBits = 4, kRadix = 1 << kRadixBits;
 
-// The block's threads stand in `groups` rows of `columns`. The rest of them only help with copying.
+// The threads stand in groups of one for each column, as many to a warp as fit. Lanes that are left
+// over only help with copying.
 struct Crew {
-  int columns, groups;
-  int group = threadIdx.x / columns, column = threadIdx.x % columns;
+  int columns, groups_per_warp;
+  int warp = threadIdx.x / kWarpSize, place = lane_id() / columns, column = lane_id() - place * columns;
+  int group = warp * groups_per_warp + place;
 
-  INLINE bool is_member() const { return group < groups; }
+  INLINE int groups() const { return kWarps * groups_per_warp; }
+  INLINE bool is_member() const { return place < groups_per_warp; }
+
+  static INLINE Stretch from_below(const Stretch& own, int lanes) {
+    return {__shfl_up_sync(kAllLanes, own.value, lanes),
+            kGated ? __shfl_up_sync(kAllLanes, own.gate, lanes) : 1,
+            __shfl_up_sync(kAllLanes, own.restarts, lanes)};
+  }
 
   // Down each column, what comes before each thread's own, and all of them together.
   INLINE void join(Stretch own, Stretch& before, Stretch& all) const {
-    __shared__ Value values[kThreads], gates[kGated ? kThreads : 1];
-    __shared__ bool restarts[kThreads];
-    auto of = [&](int thread) { return Stretch{values[thread], kGated ? gates[thread] : 1, restarts[thread]}; };
-    for (int distance = 1;; distance *= 2) {
-      __syncthreads();
-      values[threadIdx.x] = own.value, restarts[threadIdx.x] = own.restarts;
-      if (kGated) gates[threadIdx.x] = own.gate;
-      __syncthreads();
-      if (distance >= groups) break;
-      if (group >= distance) own = of(threadIdx.x - distance * columns).then(own);
+    __shared__ Value values[kWarps][kWarpSize], gates[kGated ? kWarps : 1][kWarpSize];
+    __shared__ bool restarts[kWarps];
+    for (int distance = 1; distance < groups_per_warp; distance *= 2) {
+      const Stretch earlier = from_below(own, distance * columns);
+      if (place >= distance) own = earlier.then(own);
     }
-    before = group > 0 ? of(threadIdx.x - columns) : Stretch{};
-    all = of((groups - 1) * columns + column);
+    const Stretch within_warp = from_below(own, columns);
+    __syncthreads();
+    if (place == groups_per_warp - 1) {
+      values[warp][column] = own.value;
+      if constexpr (kGated) gates[warp][column] = own.gate;
+      if (column == 0) restarts[warp] = own.restarts;
+    }
+    __syncthreads();
+    all = {};
+    UNROLL
+    for (int other = 0; other < kWarps; ++other) {
+      if (other == warp) before = all;
+      all = all.then({values[other][column], kGated ? gates[kGated * other][column] : 1, restarts[other]});
+    }
+    if (place > 0) before = before.then(within_warp);
+  }
+};
+
+// One column of a node. Each word holds 32 bits of it beside a status, so that one load brings both
+// and nobody needs a fence.
+struct Message {
+  enum Status : unsigned { kPending, kReady, kRestarts };
+  static constexpr int kFields = kGated ? 2 : 1, kWords = kFields * sizeof(Value) / 4;
+  union Payload {
+    Value fields[kFields];
+    unsigned words[kWords];
+  };
+
+  u64 words[kWords];
+
+  static INLINE void send(volatile u64* to, const Stretch& effect) {
+    Payload payload;
+    payload.fields[kFields - 1] = effect.gate, payload.fields[0] = effect.value;
+    UNROLL
+    for (int i = 0; i < kWords; ++i) to[i] = u64(effect.restarts ? kRestarts : kReady) << 32 | payload.words[i];
+  }
+
+  INLINE void look(const volatile u64* from) {
+    UNROLL
+    for (int i = 0; i < kWords; ++i) words[i] = from[i];
+  }
+
+  INLINE bool has_come() const {
+    bool whole = true;
+    UNROLL
+    for (int i = 0; i < kWords; ++i) whole &= words[i] >> 32 != kPending;
+    return whole;
+  }
+
+  INLINE Stretch effect() const {
+    Payload payload;
+    UNROLL
+    for (int i = 0; i < kWords; ++i) payload.words[i] = words[i];
+    return {payload.fields[0], kGated ? payload.fields[kFields - 1] : 1, words[0] >> 32 == kRestarts};
   }
 };
 
 struct Tree {
-  enum Status { kPending, kReady, kRestarts };
-  static constexpr int kFields = kGated ? 2 : 1;
+  const Crew& crew;
+  volatile u64* nodes;  // zero at first
+  unsigned tile, tiles;
 
-  volatile int* statuses;  // of each node, zero at first
-  Value* fields;           // of each node and column
-  unsigned tiles;
-
-  INLINE Value* fields_of(unsigned node, const Crew& crew) const {
-    return fields + (i64(node) * crew.columns + crew.column) * kFields;
+  // A level of n nodes starts at n / 15, which leaves room for all the levels above it.
+  INLINE volatile u64* node(int level, unsigned index) const {
+    const i64 place = i64(tiles >> (kRadixBits * level)) / (kRadix - 1) + index;
+    return nodes + (place * crew.columns + crew.column) * Message::kWords;
   }
 
-  // The levels lie one after another, leaves first.
-  INLINE unsigned level_start(int level) const {
-    unsigned start = 0;
-    for (int lower = 0; lower < level; ++lower) start += tiles >> (kRadixBits * lower);
-    return start;
+  // The earlier siblings of the tile's ancestors are as many as the digits of its number say.
+  // This is the place-th of them, counting back from the ancestor on `level`.
+  INLINE volatile u64* earlier_node(int level, int place) const {
+    unsigned ancestor = tile >> (kRadixBits * level);
+    for (; place >= ancestor % kRadix; ancestor >>= kRadixBits, ++level) place -= ancestor % kRadix;
+    return node(level, ancestor - 1 - place);
   }
 
-  INLINE void publish(const Crew& crew, int level, unsigned tile, const Stretch& effect) const {
-    const unsigned node = level_start(level) + (tile >> (kRadixBits * level));
-    if (crew.group == 0) {
-      fields_of(node, crew)[0] = effect.value;
-      if (kGated) fields_of(node, crew)[1] = effect.gate;
-    }
-    __syncthreads();
-    if (threadIdx.x == 0) {
-      __threadfence();
-      statuses[node] = effect.restarts ? kRestarts : kReady;
-    }
-  }
-
-  // The earlier siblings of the tile's ancestors on the levels from `low` up to `high`, joined.
-  INLINE Stretch earlier(const Crew& crew, unsigned tile, int low, int high) const {
-    __shared__ unsigned nodes[kMaxLevels * kRadix];
-    __shared__ bool restarts[kMaxLevels * kRadix];
-    int count = 0, own_level = -1;
-    unsigned own_index = 0;
-    for (int level = high - 1; level >= low; --level) {
-      const unsigned ancestor = tile >> (kRadixBits * level), siblings = ancestor % kRadix;
-      const unsigned place = threadIdx.x - count;
-      if (place < siblings) own_level = level, own_index = ancestor - siblings + place;
-      count += siblings;
-    }
-    if (own_level >= 0) {
-      // Whoever publishes this node took an earlier ticket, and so is running or done.
-      const unsigned node = level_start(own_level) + own_index;
-      int status;
-      while ((status = statuses[node]) == kPending) __nanosleep(20);
-      __threadfence();
-      nodes[threadIdx.x] = node, restarts[threadIdx.x] = status == kRestarts;
-    }
-    __syncthreads();
-
-    const int share = ceil_div(count, crew.groups), first = crew.group * share;
+  // The `count` nodes just before the tile's ancestor on `level`, joined.
+  INLINE Stretch earlier(int level, int count) const {
+    constexpr int kInFlight = 4 / Message::kFields;
+    const int share = ceil_div(count, crew.groups());
+    const int first = crew.is_member() ? count - 1 - crew.group * share : -1, last = max(first - share, -1);
     Stretch joined, before, all;
-#pragma unroll 4
-    for (int i = first; i < min(first + share, count); ++i) {
-      const Value* from = fields_of(nodes[i], crew);
-      joined = joined.then({__ldcg(from), kGated ? __ldcg(from + 1) : 1, restarts[i]});
+    for (int place = first; place > last; place -= kInFlight) {
+      volatile u64* from[kInFlight];
+      Message messages[kInFlight];
+      UNROLL
+      for (int i = 0; i < kInFlight; ++i) {
+        if (place - i > last) messages[i].look(from[i] = earlier_node(level, place - i));
+      }
+      UNROLL
+      for (int i = 0; i < kInFlight; ++i) {
+        if (place - i <= last) break;
+        // Blocks start in the order of their numbers, so this node's is running or done.
+        while (!messages[i].has_come()) __nanosleep(32), messages[i].look(from[i]);
+        joined = joined.then(messages[i].effect());
+      }
     }
     crew.join(joined, before, all);
     return all;
   }
 
   // Publishes what depends on this tile, and returns the effect of all those before it.
-  INLINE Stretch exchange(const Crew& crew, unsigned tile, Stretch effect) const {
+  INLINE Stretch exchange(Stretch effect) const {
     for (int level = 0;; ++level) {
-      publish(crew, level, tile, effect);
-      if ((tile >> (kRadixBits * level)) % kRadix != kRadix - 1) break;
-      effect = earlier(crew, tile, level, level + 1).then(effect);
+      const unsigned ancestor = tile >> (kRadixBits * level);
+      if (crew.group == 0 && crew.is_member()) Message::send(node(level, ancestor), effect);
+      if (ancestor % kRadix != kRadix - 1) break;
+      if (!effect.restarts) effect = earlier(level, kRadix - 1).then(effect);
     }
-    return earlier(crew, tile, 0, kMaxLevels);
+    int count = 0;
+    for (unsigned digits = tile; digits > 0; digits >>= kRadixBits) count += digits % kRadix;
+    return earlier(0, count);
   }
 };
