@@ -1,6 +1,7 @@
 """The scan operators, on `[batches, length, width]`. All their derivatives are linear scans."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from opsdispatch.dispatch import Choice, record, select
 from opsdispatch.ops import bounds
-from opsdispatch.ops.operator import Args, Needs, add_terms, define
+from opsdispatch.ops.operator import Args, Derivatives, Needs, add_terms, define
 from opsdispatch.ops.plans import require_plan_tensors
 from opsdispatch.plugin import sum_dtype
 
@@ -79,9 +80,10 @@ class _Track(NamedTuple):
         return torch.where(self.begins(x), first, x.roll(-1 if self.reverse else 1, 1))
 
     def spread(self, states: Tensor, x: Tensor) -> Tensor:
-        """Each segment's state at all its positions."""
+        """Each segment's state at all its positions, and zeros at leftover ones."""
         positions = torch.arange(x.shape[1], device=x.device)
-        return states[torch.searchsorted(self.ptr[1:-1], positions, right=True)].transpose(0, 1)
+        padded = torch.cat([states, states.new_zeros(1, *states.shape[1:])])
+        return padded[torch.searchsorted(self.ptr[1:], positions, right=True)].transpose(0, 1)
 
     def scan(self, x: Tensor, op: str, exclusive: bool = False) -> Tensor:
         out: Tensor = scan_operator(x, self.ptr, op, exclusive, self.reverse, self.backend)
@@ -151,12 +153,28 @@ def _slopes(x: Tensor, op: str, exclusive: bool, track: _Track) -> tuple[Tensor,
     if op == "prod":
         return x, track.scan(x, op, exclusive=True)
     if op == "logsumexp":
+        x = x.masked_fill(track.ptr[-1] != x.shape[1], 0)  # leftover results do not bound it
         y = track.scan(x, op)
         y, before = y.masked_fill(y == -math.inf, 0), track.delayed(y, -math.inf)
         return (before - y).exp(), (x - y).exp()
     # As in `torch.cummax`, the latest of equals is the one that counts, and so is the latest NaN.
     counts = (x == track.scan(x.detach(), op)) | x.isnan()
     return (~counts).to(x.dtype), counts.to(x.dtype)
+
+
+def _sum_runs(recur: Callable[[Tensor, Tensor], Tensor], a: Tensor, terms: Tensor) -> Tensor:
+    """`recur` for gates of 0 and 1, where a 0 must stop infinities and NaN too.
+
+    These are counted apart from the finite terms, with NaN as both infinities.
+    """
+    rises, falls = ~(terms < math.inf), ~(terms > -math.inf)
+    up, down = (recur(a, marks.to(a.dtype)) > 0 for marks in (rises, falls))
+    total = recur(a, terms.masked_fill(rises | falls, 0))
+    return (
+        total.masked_fill(up, math.inf)
+        .masked_fill(down, -math.inf)
+        .masked_fill(up & down, math.nan)
+    )
 
 
 class _ScanDerivatives:
@@ -168,8 +186,10 @@ class _ScanDerivatives:
         track = _Track(ptr, reverse, backend)
         a, c = _slopes(x, op, exclusive, track)
         grad = track.turned().delayed(grad, 0) if exclusive else grad
-        carried = track.recur_backwards(a, grad.to(a.dtype))
-        d_x = carried.masked_fill(c == 0, 0) if op in ("max", "min") else carried * c.conj()
+        if op in ("max", "min"):
+            d_x = _sum_runs(track.recur_backwards, a, grad.to(a.dtype)).masked_fill(c == 0, 0)
+        else:
+            d_x = track.recur_backwards(a, grad.to(a.dtype)) * c.conj()
         if exclusive:
             d_x = d_x.masked_fill(track.turned().begins(x), 0)
         return [d_x.to(x.dtype)]
@@ -178,8 +198,11 @@ class _ScanDerivatives:
         x, ptr, op, exclusive, reverse, backend = args
         track = _Track(ptr, reverse, backend)
         a, c = _slopes(x, op, exclusive, track)
-        d_y = track.recur(a, c * d_x).to(x.dtype)
-        return track.delayed(d_y, 0) if exclusive else d_y
+        if op in ("max", "min"):
+            d_y = _sum_runs(track.recur, a, d_x.to(a.dtype).masked_fill(c == 0, 0))
+        else:
+            d_y = track.recur(a, c * d_x)
+        return (track.delayed(d_y, 0) if exclusive else d_y).to(x.dtype)
 
 
 class _SumDerivatives:
@@ -196,16 +219,15 @@ class _SumDerivatives:
         return _sum(d_x, *args[1:])
 
 
-_sum, _scan = (
-    define(
-        f"{name}(Tensor x, Tensor ptr, str op, bool exclusive, bool reverse, str backend)"
-        " -> Tensor",
-        _run_scan,
-        lambda x, *_: x.new_empty(x.shape),
-        derivatives,
+def _define_scan(name: str, derivatives: Derivatives) -> Callable[..., Any]:
+    arguments = "Tensor x, Tensor ptr, str op, bool exclusive, bool reverse, str backend"
+    return define(
+        f"{name}({arguments}) -> Tensor", _run_scan, lambda x, *_: x.new_empty(x.shape), derivatives
     )
-    for name, derivatives in [("running_sum", _SumDerivatives()), ("scan", _ScanDerivatives())]
-)
+
+
+_sum = _define_scan("running_sum", _SumDerivatives())
+_scan = _define_scan("scan", _ScanDerivatives())
 linear_operator = define(
     "linear_scan(Tensor a, Tensor b, Tensor? initial, Tensor ptr, bool reverse, str backend)"
     " -> Tensor",

@@ -44,13 +44,19 @@ def scan(
     if op not in SCAN_OPS:
         raise ValueError(f"scan: op must be one of {', '.join(SCAN_OPS)}, got {op!r}")
     is_integer, keeps_dtype = x.dtype in _INTEGERS, op in ("max", "min")
+    if not (is_integer or x.is_floating_point() or x.is_complex()):
+        raise TypeError(
+            f"scan: an integer x must be int64, int32, int16, int8, uint8 or bool, got {x.dtype}"
+        )
     if not is_integer:
         arguments.require_values("scan", "x", x)
     if (is_integer and op == "logsumexp") or (x.is_complex() and op not in ("sum", "prod")):
         raise TypeError(f"scan: op '{op}' does not take x of {x.dtype}")
     dim = _dimension("scan", "x", x, dim)
     rows = _as_rows(x.long() if is_integer else x, dim)
-    offsets = safe_ptr("scan:ptr", ptr, read_ptr("scan", ptr, x, rows.shape[1]), x, rows.shape[1])
+    offsets = read_ptr("scan", ptr, x, rows.shape[1])
+    if ptr is not None:
+        offsets = safe_ptr("scan:ptr", ptr, offsets, x, rows.shape[1])
     out: Tensor = scan_operator(rows, offsets, op, bool(exclusive), bool(reverse), request)
     if is_integer and keeps_dtype and x.dtype != torch.int64:
         limits = (
@@ -102,7 +108,8 @@ def linear_scan(
                 f"{list(b.shape)}, got {list(initial.shape)}"
             )
         initial = initial.reshape(initial.shape[0], rows.shape[0], rows.shape[2])
-    offsets = safe_ptr("linear_scan:ptr", ptr, offsets, b, rows.shape[1])
+    if ptr is not None:
+        offsets = safe_ptr("linear_scan:ptr", ptr, offsets, b, rows.shape[1])
     out: Tensor = linear_operator(gates, rows, initial, offsets, bool(reverse), request)
     return out.view(b.shape)
 
@@ -134,6 +141,8 @@ def _as_rows(x: Tensor, dim: int) -> Tensor:
 
 def _expand_gates(a: Tensor, b: Tensor, dim: int) -> Tensor:
     """To the shape of `b`, but for any last dimensions that one gate serves: kernels share it."""
+    if is_tracing():  # a trace would keep the choice for gates of any other shape
+        return a.expand_as(b)
     shape = [1] * (b.dim() - a.dim()) + list(a.shape)
     pairs = zip(shape, b.shape, strict=False)
     if a.dim() > b.dim() or any(own != 1 and own != size for own, size in pairs):
