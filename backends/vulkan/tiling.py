@@ -81,7 +81,7 @@ def _coopmat2(adapter: Adapter, problem: Problem) -> Iterator[Tile]:
     tiles = [Tile(128, 128, 32, 256, (False, False)), Tile(64, 64, 32, 128, (False, False))]
     if problem.op == "segment_matmul" and 0 < problem.k <= _MAX_KEPT_DEPTH:
         depth = max(32, 1 << (problem.k - 1).bit_length())
-        tiles.insert(0, Tile(64, 64, depth, 128, (True, True), stacked=4))
+        tiles[:0] = [Tile(32, width, depth, width, (True, True), stacked=16) for width in (128, 64)]
     shapes = adapter.shapes_for("coopmat2", _name(problem.dtype))
     for tile in tiles:
         height, width, depth, threads, (_, via_shared), _ = tile
@@ -137,6 +137,6 @@ def cannot(tier: str, problem: Problem, device: Device) -> Iterator[str]:
 
 def column_blocks(k: int, n: int, max_buffer_bytes: int) -> Iterator[slice]:
     """Ranges of N for which a float32 K x N matrix is a small part of the largest buffer."""
-    step = max(8, max_buffer_bytes // 16 // (4 * padded(k + 1)) // 8 * 8)
+    step = max(8, max_buffer_bytes // 8 // (4 * padded(k + 1)) // 8 * 8)
     for left in range(0, n, step):
         yield slice(left, left + step)
