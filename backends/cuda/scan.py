@@ -7,12 +7,14 @@ from torch import Tensor
 
 from opsdispatch.backends.cuda import tiling
 from opsdispatch.backends.cuda.compiler import Variant
-from opsdispatch.backends.cuda.runtime import address, open_gpu
+from opsdispatch.backends.cuda.runtime import Chip, address, open_gpu
 from opsdispatch.backends.cuda.tiling import ELEMENTS, VECTOR_BYTES, WARP_SIZE, ceil_div
 from opsdispatch.plugin import FLOAT_DTYPES, SCAN_OPS, Device, Kernel, Problem, Run, sum_dtype
 
 _ELEMENTS = {**ELEMENTS, torch.int64: "i64"}
 _RADIX = 16
+_LARGE_SHARED_BYTES = 150_000
+_LEAD_BYTES = 4 << 20
 
 
 class Block(NamedTuple):
@@ -21,14 +23,16 @@ class Block(NamedTuple):
     min_blocks: int
 
 
-def _block(bytes_per_item: int) -> Block:
-    """About 34 KB of tile, so that six blocks fit on a large multiprocessor."""
-    return Block(256, 128 // max(bytes_per_item, 4) + 1, min_blocks=6)
+def _block(bytes_per_item: int, chip: Chip) -> Block:
+    """Tiles of 34 KB, or twice that for two operands: the fewer there are, the less they wait."""
+    if bytes_per_item <= 4 or chip.shared_bytes < _LARGE_SHARED_BYTES:
+        return Block(256, 128 // max(bytes_per_item, 4) + 1, min(chip.shared_bytes // 40_000, 5))
+    return Block(256, 256 // bytes_per_item + 1, 3)
 
 
-def variant(dtype: torch.dtype, op: str) -> tuple[Variant, Block]:
+def variant(dtype: torch.dtype, op: str, chip: Chip) -> tuple[Variant, Block]:
     """`op` is one of `SCAN_OPS`, or "linear"."""
-    block = _block(dtype.itemsize * (2 if op == "linear" else 1))
+    block = _block(dtype.itemsize * (2 if op == "linear" else 1), chip)
     sizes = {name.upper(): value for name, value in block._asdict().items()}
     return Variant.of("scan.cu", ELEMENT=_ELEMENTS[dtype], OP=f"k{op.title()}", **sizes), block
 
@@ -42,8 +46,9 @@ def _columns(width: int, vector: int) -> int:
 
 def _build(problem: Problem, device: Device) -> Run:
     gpu, width, size = open_gpu(device.index), max(problem.n, 1), problem.dtype.itemsize
-    code, block = variant(problem.dtype, next(iter(problem.flags & set(SCAN_OPS)), "linear"))
-    mark, scan = (gpu.function(code, name, "7Q3q4i3I2if") for name in ("mark_starts", "scan"))
+    op = next(iter(problem.flags & set(SCAN_OPS)), "linear")
+    code, block = variant(problem.dtype, op, gpu.chip)
+    mark, scan = (gpu.function(code, name, "7Q3q4i4I2if") for name in ("mark_starts", "scan"))
     gated = problem.op == "linear_scan"
     columns = _columns(width, VECTOR_BYTES // size)
     strips, groups_per_warp = ceil_div(width, columns), WARP_SIZE // columns
@@ -51,7 +56,8 @@ def _build(problem: Problem, device: Device) -> Run:
     shared_bytes = block.threads * block.items * size * (1 + gated)
     node_words = columns * (1 + gated) * sum_dtype(problem.dtype).itemsize // 4
     shape = width, problem.heads, columns, groups_per_warp
-    options = "reverse" in problem.flags, "exclusive" in problem.flags, problem.leftover
+    lead = _LEAD_BYTES // (shared_bytes * strips)
+    options = lead, "reverse" in problem.flags, "exclusive" in problem.flags, problem.leftover
 
     def launch(
         out: Tensor, gates: Tensor | None, values: Tensor, ptr: Tensor, initial: Tensor | None

@@ -80,6 +80,10 @@ struct BlockProduct {
     auto fetch = [&](int stage) {
       input_tile.fetch(shared.inputs + stage * InputTile::kSize, inputs, k, next_chunk * kDepth,
                        rows - next_top, [&](int r) { return shared.rows[next_top + r]; });
+      // Two stages cannot hide the way from device memory, so the next rows come as far as L2.
+      if (const int ahead = next_top + kHeight + threadIdx.x; kStages == 2 && threadIdx.x < kHeight && ahead < rows && k > 0) {
+        prefetch_to_l2(row_of(inputs, shared.rows[ahead], k) + next_chunk * kDepth);
+      }
       if (!weight_stays || next_top == 0) {
         T* to = weights + (weight_stays ? next_chunk : stage) * WeightTile::kSize;
         fetch_weight(weight_tile, to, next_chunk * kDepth);

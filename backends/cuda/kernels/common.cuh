@@ -28,6 +28,12 @@ INLINE bool has_aligned_rows(const T* matrix, int width) {
   return ((reinterpret_cast<i64>(matrix) | width * sizeof(T)) % kVectorBytes) == 0;
 }
 
+constexpr int kLineBytes = 128;
+
+INLINE void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 // Unsigned, with a narrow pitch, this takes two instructions.
 template <class T>
 INLINE T* row_of(T* matrix, i64 row, int width) {

@@ -22,6 +22,7 @@ struct Arguments {
   int width, heads;
   int columns, groups_per_warp;
   unsigned row_tiles, column_tiles, nodes;
+  unsigned lead;  // how many row tiles ahead a block prefetches
   int reverse, exclusive;
   float leftover;
 
@@ -101,6 +102,14 @@ struct Tile {
     });
   }
 
+  INLINE void prefetch(const T* matrix) const {
+    const T* const corner = row_of(matrix + left, top, a.width);
+    const int stride = a.columns == a.width ? kLineBytes / sizeof(T) : a.width;
+    for (i64 i = i64(threadIdx.x) * stride; i < i64(rows) * a.width; i += i64(kThreads) * stride) {
+      prefetch_to_l2(corner + i);
+    }
+  }
+
   INLINE void store(const T* tile) const {
     copy(a.out, [&](int i, T* to) { *reinterpret_cast<uint4*>(to) = *reinterpret_cast<const uint4*>(tile + i); },
          [&](int i, T* to) { *to = tile[i]; });
@@ -123,6 +132,11 @@ struct Walk {
   INLINE Stretch marked(int i) const {
     Stretch element = plain(i);
     element.restarts = begins >> i & 1;
+    return element;
+  }
+
+  INLINE Stretch with_initial(int i) const {
+    Stretch element = marked(i);
     if (kGated && a.initial && element.restarts) {
       const i64 row = a.reverse ? first_row - i : first_row + i, batch = row / a.length;
       if (batch < a.batches && column < a.width) {
@@ -133,43 +147,50 @@ struct Walk {
     return element;
   }
 
-  INLINE Stretch effect(bool has_marks) const {
-    if (!has_marks) {
-      Stretch own = plain(0);
-      UNROLL
-      for (int i = 1; i < kItems; ++i) {
-        const Stretch element = plain(i);
-        own = {advance(own.value, element.gate, element.value), own.gate * element.gate};
-      }
-      if (own.gate == own.gate) return own;  // else it may have overflowed before a zero
-    }
-    Stretch own;
-#pragma unroll 3
-    for (int i = 0; i < kItems; ++i) own = own.then(marked(i));
-    return own;
+  // Calls visit(i, element) for each, in the cheapest way that is right for the whole warp.
+  template <class Visit>
+  INLINE void for_each(bool has_marks, Visit visit) const {
+    if (!has_marks) return in_batches([&](int i) { return plain(i); }, visit);
+    if (!kGated || !a.initial) return in_batches([&](int i) { return marked(i); }, visit);
+    NO_UNROLL
+    for (int i = 0; i < kItems; ++i) visit(i, with_initial(i));
   }
 
-  INLINE void write(Value running, bool has_marks) const {
-    auto step = [&](int i, const Stretch& element) {
-      const Value previous = element.restarts ? identity() : running;
-      running = element.restarts ? element.value : advance(running, element.gate, element.value);
-      values[i * stride] = T(!kGated && a.exclusive ? previous : running);
-    };
-    if (has_marks) {
-#pragma unroll 3
-      for (int i = 0; i < kItems; ++i) step(i, marked(i));
-      return;
-    }
-    // In batches, since the compiler cannot move a load above a store to the same tile.
+  // The compiler cannot move a load above a store to the same tile.
+  template <class Read, class Visit>
+  static INLINE void in_batches(Read read, Visit visit) {
     constexpr int kBatch = 8;
     UNROLL
     for (int first = 0; first < kItems; first += kBatch) {
       Stretch batch[kBatch];
       UNROLL
-      for (int i = first; i < min(first + kBatch, kItems); ++i) batch[i - first] = plain(i);
+      for (int i = first; i < min(first + kBatch, kItems); ++i) batch[i - first] = read(i);
       UNROLL
-      for (int i = first; i < min(first + kBatch, kItems); ++i) step(i, batch[i - first]);
+      for (int i = first; i < min(first + kBatch, kItems); ++i) visit(i, batch[i - first]);
     }
+  }
+
+  INLINE Stretch effect(bool has_marks) const {
+    Stretch own;
+    for_each(has_marks, [&](int i, const Stretch& element) {
+      const bool is_first = i == 0 || element.restarts;
+      own.value = is_first ? element.value : advance(own.value, element.gate, element.value);
+      own.gate *= element.gate;
+    });
+    own.restarts = begins != 0;
+    if (own.restarts || own.gate == own.gate) return own;
+    own = {};  // the gates may have overflowed before a zero
+    NO_UNROLL
+    for (int i = 0; i < kItems; ++i) own = own.then(plain(i));
+    return own;
+  }
+
+  INLINE void write(Value running, bool has_marks) const {
+    for_each(has_marks, [&](int i, const Stretch& element) {
+      const Value previous = element.restarts ? identity() : running;
+      running = element.restarts ? element.value : advance(running, element.gate, element.value);
+      values[i * stride] = T(!kGated && a.exclusive ? previous : running);
+    });
   }
 };
 
@@ -180,11 +201,21 @@ extern "C" __global__ __launch_bounds__(kThreads, MIN_BLOCKS) void scan(const __
   const Crew crew = {a.columns, a.groups_per_warp};
   const unsigned turn = blockIdx.x / a.column_tiles, strip = blockIdx.x % a.column_tiles;
   const int height = crew.groups() * kItems;
-  const i64 top = i64(a.reverse ? a.row_tiles - 1 - turn : turn) * height;
-  const Tile tile = {a, top, int(strip) * a.columns, int(min(a.batches * a.length - top, i64(height)))};
+  auto tile_of = [&](unsigned turn) {
+    const i64 top = i64(a.reverse ? a.row_tiles - 1 - turn : turn) * height;
+    return Tile{a, top, int(strip) * a.columns, int(min(a.batches * a.length - top, i64(height)))};
+  };
+  const Tile tile = tile_of(turn);
+  const i64 top = tile.top;
   tile.fetch(values, a.values);
   if constexpr (kGated) tile.fetch_gates(values + kTileSize);
   cutlass::arch::cp_async_fence();
+  // Keeps device memory busy while blocks wait for each other, and evens out those waits.
+  if (a.lead > 0 && a.lead < a.row_tiles - turn) {
+    const Tile later = tile_of(turn + a.lead);
+    later.prefetch(a.values);
+    if (kGated && a.heads == a.width) later.prefetch(a.gates);
+  }
 
   const int lowest = crew.is_member() ? (a.reverse ? crew.groups() - 1 - crew.group : crew.group) * kItems : 0;
   const int first = a.reverse ? lowest + kItems - 1 : lowest;

@@ -29,6 +29,7 @@ pytestmark = pytest.mark.skipif(
 ELF = b"\x7fELF"
 WIDTHS = (0, 7, 64, 128, 256, 4096)
 TURING, AMPERE_GEFORCE = Chip(40, 64 * 1024), Chip(28, 99 * 1024)
+HOPPER = Chip(132, 227 * 1024)
 
 
 def problems(tensor_cores):
@@ -53,8 +54,12 @@ def other_variants():
     for dtype in FLOAT_DTYPES:
         yield from (gather.variant(dtype, length) for length in (1, 16 // dtype.itemsize))
     dtypes = [torch.float32, torch.int64, torch.bfloat16, torch.float64, torch.float16]
-    yield from (scan.variant(dtype, op)[0] for dtype, op in zip(dtypes, SCAN_OPS, strict=True))
-    yield from (scan.variant(dtype, "linear")[0] for dtype in (torch.float32, torch.float64))
+    yield from (
+        scan.variant(dtype, op, HOPPER)[0] for dtype, op in zip(dtypes, SCAN_OPS, strict=True)
+    )
+    yield from (
+        scan.variant(dtypes[place], "linear", chip)[0] for place, chip in [(0, HOPPER), (3, TURING)]
+    )
     problem = Problem(op="", device=torch.device("cuda"), dtype=torch.float32, k=64, n=64)
     for size, tensor_cores in zip(grouped.TABLE_SIZES, (False, True), strict=True):
         product = segment_matmul.choose(problem, tensor_cores)
