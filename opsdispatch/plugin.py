@@ -59,13 +59,13 @@ Three primitives build plans from unchecked input, and describe what is wrong wi
 
 import enum
 import math
-import os
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import pluggy
 import torch
+
+from opsdispatch.disk_cache import DiskCache, cache_dir
 
 __all__ = [
     "API_VERSION",
@@ -74,6 +74,7 @@ __all__ = [
     "SCAN_OPS",
     "Backend",
     "Device",
+    "DiskCache",
     "Fault",
     "Kernel",
     "Problem",
@@ -217,11 +218,3 @@ class Backend:
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:
     """The least that values of `dtype` are summed in."""
     return torch.float32 if dtype.itemsize < 4 else dtype
-
-
-def cache_dir() -> Path:
-    """The folder for compiled kernels. It may not exist, and may be emptied at any time."""
-    import platformdirs
-
-    chosen = os.environ.get("OPSDISPATCH_CACHE_DIR")
-    return Path(chosen).expanduser() if chosen else platformdirs.user_cache_path("opsdispatch")
