@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import logging
+import os
 import threading
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -36,6 +37,17 @@ def _sources_digest() -> str:
     return digest.hexdigest()
 
 
+def architecture_for(major: int, minor: int) -> str:
+    """A GPU may be newer than NVRTC, and runs the code of any earlier one of its major version."""
+    known = _checked(toolchain().nvrtc.nvrtcGetSupportedArchs())
+    fitting = [each for each in known if 10 * major <= each <= 10 * major + minor]
+    if not fitting:
+        raise Unavailable(
+            f"NVRTC compiles for sm_{min(known)} to sm_{max(known)}, not sm_{major}{minor}"
+        )
+    return f"sm_{max(fitting)}"
+
+
 def compile_variant(variant: Variant, architecture: str) -> bytes:
     """The machine code for an architecture such as `sm_90`."""
     flags = [f"-arch={architecture}", "-std=c++17", "-default-device", "-DNDEBUG"]
@@ -61,7 +73,7 @@ def compile_variant(variant: Variant, architecture: str) -> bytes:
 def _run_nvrtc(source: str, flags: list[str]) -> bytes:
     nvrtc = toolchain().nvrtc
     includes = [f"-I{folder}" for folder in (_KERNELS, *toolchain().includes)]
-    options = [option.encode() for option in flags + includes]
+    options = [os.fsencode(option) for option in flags + includes]
     text = (_KERNELS / source).read_bytes()
     program = _checked(nvrtc.nvrtcCreateProgram(text, source.encode(), 0, [], []))
     try:
@@ -70,7 +82,7 @@ def _run_nvrtc(source: str, flags: list[str]) -> bytes:
             log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
             nvrtc.nvrtcGetProgramLog(program, log)
             message = log.decode(errors="replace").strip("\0\n ")
-            raise Unavailable(f"NVRTC gave {status.name} for {source}: {message}")
+            raise _error(status, f" for {source}: {message}")
         code = bytearray(_checked(nvrtc.nvrtcGetCUBINSize(program)))
         _checked(nvrtc.nvrtcGetCUBIN(program, code))
         return bytes(code)
@@ -80,5 +92,11 @@ def _run_nvrtc(source: str, flags: list[str]) -> bytes:
 
 def _checked(result: tuple[Any, ...]) -> Any:
     if result[0]:
-        raise Unavailable(f"NVRTC gave {result[0].name}")
+        raise _error(result[0])
     return result[-1]
+
+
+def _error(status: Any, detail: str = "") -> Exception:
+    """A lack of memory passes, whereas `Unavailable` rules the kernel out for good."""
+    kind = MemoryError if status.name == "NVRTC_ERROR_OUT_OF_MEMORY" else Unavailable
+    return kind(f"NVRTC gave {status.name}{detail}")

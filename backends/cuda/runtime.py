@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import importlib
+import os
 import struct
 import threading
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from opsdispatch.backends.cuda.compiler import Variant, compile_variant
+from opsdispatch.backends.cuda.compiler import Variant, architecture_for, compile_variant
 
 _MAX_ARGUMENT_BYTES = 32764
 _MAX_BLOCKS = 2**31 - 1
@@ -51,7 +52,10 @@ def _checked(result: tuple[Any, ...], action: str) -> Any:
 
 
 class Gpu:
-    """One device. Its modules stay loaded, since a CUDA graph may hold their kernels."""
+    """One device. Its modules stay loaded, since a CUDA graph may hold their kernels.
+
+    They are few, as the variants depend on classes of sizes and never on the sizes themselves.
+    """
 
     def __init__(self, index: int) -> None:
         self.index = index
@@ -59,8 +63,7 @@ class Gpu:
         _checked(self.driver.cuInit(0), "start the CUDA driver")
         self._device = _checked(self.driver.cuDeviceGet(index), f"find GPU {index}")
         self.context = _checked(self.driver.cuDevicePrimaryCtxRetain(self._device), "get a context")
-        major, minor = torch.cuda.get_device_capability(index)
-        self.architecture = f"sm_{major}{minor}"
+        self.architecture = architecture_for(*torch.cuda.get_device_capability(index))
         self.chip = Chip(
             multiprocessors=self._attribute("MULTIPROCESSOR_COUNT"),
             shared_bytes=self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
@@ -84,6 +87,16 @@ class Gpu:
 
     def function(self, variant: Variant, name: str, layout: str) -> "Function":
         """A kernel whose one argument is a struct with the given `struct` layout."""
+        try:
+            return Function(self, self._load(variant, name), name, layout)
+        except torch.OutOfMemoryError:
+            if torch.cuda.is_current_stream_capturing():  # when nothing may be freed
+                raise
+        # The driver puts code outside torch's allocator, whose idle blocks may fill the card.
+        torch.cuda.empty_cache()
+        return Function(self, self._load(variant, name), name, layout)
+
+    def _load(self, variant: Variant, name: str) -> Any:
         driver, attributes = self.driver, self.driver.CUfunction_attribute
         with self._lock, self.current():
             if variant not in self._modules:
@@ -97,7 +110,7 @@ class Gpu:
             most = self.chip.shared_bytes - _checked(static, f"inspect {name}")
             limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             _checked(driver.cuFuncSetAttribute(handle, limit, most), f"give {name} shared memory")
-        return Function(self, handle, name, layout)
+        return handle
 
 
 class Function:
@@ -140,3 +153,8 @@ class Function:
 @functools.cache
 def open_gpu(index: int) -> Gpu:
     return Gpu(index)
+
+
+if hasattr(os, "register_at_fork"):
+    # A child has no use of its parent's context, and could wait for ever for a lock.
+    os.register_at_fork(after_in_child=open_gpu.cache_clear)

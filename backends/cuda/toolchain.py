@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import shlex
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -29,6 +30,22 @@ _HEADERS = {
     ],
 }
 
+# The extras of pyproject.toml. Naming their parts works however opsdispatch itself was installed.
+_EXTRAS = {
+    "cuda": [
+        "cuda-bindings>=13,<14",
+        "nvidia-cutlass==4.2.0.0",
+        "nvidia-cuda-cccl>=13,<13.2",
+        "nvidia-cuda-crt>=13,<14",
+    ],
+    "cuda12": [
+        "cuda-bindings>=12.8,<13",
+        "nvidia-cutlass==4.2.0.0",
+        "nvidia-cuda-cccl-cu12",
+        "nvidia-cuda-nvcc-cu12",
+    ],
+}
+
 
 @dataclass(frozen=True)
 class Toolchain:
@@ -39,8 +56,12 @@ class Toolchain:
 
 
 def _missing(reason: str) -> Unavailable:
-    extra = "cuda12" if (torch.version.cuda or "").startswith("12.") else "cuda"
-    return Unavailable(reason, remedy=f"run: pip install 'opsdispatch[{extra}]'")
+    version = torch.version.cuda or "13.0"
+    extra, suffix = ("cuda12", "-cu12") if version.startswith("12.") else ("cuda", "")
+    # A torch from pip has brought these two already, but one from conda or from source has not.
+    torchs_own = [f"nvidia-cuda-{part}{suffix}=={version}.*" for part in ("nvrtc", "runtime")]
+    command = shlex.join(["pip", "install", *_EXTRAS[extra], *torchs_own])
+    return Unavailable(reason, remedy=f"to get what opsdispatch[{extra}] needs, run: {command}")
 
 
 @functools.cache
@@ -53,7 +74,8 @@ def toolchain() -> Toolchain:
     try:
         _, major, minor = nvrtc.nvrtcVersion()
     except Exception as error:  # the type depends on the version of cuda-bindings
-        raise _missing(f"NVRTC cannot be loaded ({str(error).splitlines()[0]})") from error
+        first_line = str(error).partition("\n")[0]
+        raise _missing(f"NVRTC cannot be loaded ({first_line})") from error
     if major not in _HEADERS:
         raise Unavailable(f"NVRTC is version {major}.{minor}, and the kernels need 12 or 13")
     includes: dict[Path, None] = {}

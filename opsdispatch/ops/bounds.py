@@ -1,6 +1,7 @@
 """Turns the faults that kernels find in offsets, types and indices into errors or warnings."""
 
 import atexit
+import contextlib
 import ctypes
 import os
 import sys
@@ -152,7 +153,8 @@ def _print_unreported() -> None:
         return
     for index in range(torch.cuda.device_count()):
         if torch._C._cuda_hasPrimaryContext(index):  # type: ignore[attr-defined]
-            torch.cuda.synchronize(index)
+            with contextlib.suppress(RuntimeError):  # other code may have killed the context
+                torch.cuda.synchronize(index)
     if found := _mailbox.take():
         print(f"opsdispatch: unreported bad input: {found[0]}", file=sys.stderr)
 

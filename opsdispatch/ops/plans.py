@@ -10,7 +10,8 @@ from opsdispatch.ops.operator import define
 
 ANY_ROWS = -1
 
-# A captured copy reads its source again at every replay.
+# A captured copy reads its source again at every replay, and torch does not say when a graph dies.
+# So this has no bound, but it grows only during a capture.
 _held_for_graphs: list[Tensor] = []
 
 
