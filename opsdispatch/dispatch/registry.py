@@ -1,5 +1,6 @@
 """Loads each plugin apart from the others, and keeps the cause of each failure."""
 
+import contextlib
 import functools
 import importlib
 import os
@@ -7,9 +8,10 @@ import pkgutil
 import re
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
-from importlib.metadata import entry_points
+from importlib.metadata import EntryPoint, distributions, entry_points
+from numbers import Real
 
 import pluggy
 
@@ -20,6 +22,7 @@ Source = tuple[str, Callable[[], object]]
 
 _NAME = re.compile(r"[a-z0-9][a-z0-9_.-]*")
 _STAND_INS = {"grouped_matmul": "segment_matmul", "grouped_outer": "segment_outer"}
+_FAILURES = (Exception, SystemExit)  # some libraries exit when their driver is missing
 _lock = threading.RLock()
 
 
@@ -30,7 +33,7 @@ class _Hooks:
         raise NotImplementedError
 
 
-def describe(error: Exception) -> str:
+def describe(error: BaseException) -> str:
     """The cause, with the type of any exception that was not raised on purpose."""
     return str(error) if isinstance(error, Unavailable) else f"{type(error).__name__}: {error}"
 
@@ -45,7 +48,7 @@ class Registry:
         for name, load in sources:
             try:
                 self._add(load())
-            except Exception as error:
+            except _FAILURES as error:
                 self.failures[name] = describe(error)
                 _warn(f"the plugin '{name}' was not loaded", error)
 
@@ -96,13 +99,22 @@ def _stand_in(kernel: Kernel, op: str) -> Kernel:
 
 
 def _validate(backend: Backend) -> None:
-    if not isinstance(backend, Backend):
-        raise Unavailable(f"its hook gave a {type(backend).__name__}, not a Backend")
+    """The selector reads these fields for every call, so a slip in one must not get that far."""
+    _require("what its hook gave", backend, Backend)
     if backend.api_version > API_VERSION:
         raise Unavailable(
             f"it needs plugin API {backend.api_version}, and this is {API_VERSION}",
             remedy="upgrade opsdispatch",
         )
+    _require("Backend.kernels", backend.kernels, Sequence)
+    if backend.device_types is not None:
+        _require("Backend.device_types", backend.device_types, Collection)
+    for kernel in backend.kernels:
+        _require("an entry of Backend.kernels", kernel, Kernel)
+        _require("Kernel.rank", kernel.rank, Real)
+        _require("Kernel.features", kernel.features, Collection)
+        if kernel.dtypes is not None:
+            _require("Kernel.dtypes", kernel.dtypes, Collection)
     for name in (backend.name, *(kernel.name for kernel in backend.kernels)):
         if not _NAME.fullmatch(name):
             raise Unavailable(f"'{name}' is not a name of lower-case letters, digits and _.-")
@@ -111,17 +123,27 @@ def _validate(backend: Backend) -> None:
             raise Unavailable(f"it declares the op '{kernel.op}', not {', '.join(PRIMITIVES)}")
 
 
+def _require(what: str, value: object, kind: type) -> None:
+    # A string would pass for a collection of its letters.
+    if isinstance(value, str) or not isinstance(value, kind):
+        raise TypeError(f"{what} must be a {kind.__name__}, got {type(value).__name__}")
+
+
 def _probe(backend: Backend) -> Sequence[Device] | Unavailable:
     try:
-        return tuple(backend.probe()) or Unavailable("it found no device")
+        devices = tuple(backend.probe())
+        for device in devices:
+            _require("each thing found", device, Device)
+            _require("Device.features", device.features, Collection)
+        return devices or Unavailable("it found no device")
     except Unavailable as error:
         return error.with_traceback(None)
-    except Exception as error:
+    except _FAILURES as error:
         _warn(f"the probe of the backend '{backend.name}' failed", error)
         return Unavailable(f"its probe raised {describe(error)}")
 
 
-def _warn(what: str, error: Exception) -> None:
+def _warn(what: str, error: BaseException) -> None:
     warnings.warn(f"opsdispatch: {what}: {describe(error)}", RuntimeWarning, stacklevel=2)
 
 
@@ -132,9 +154,23 @@ def _sources() -> Iterator[Source]:
         yield module.rpartition(".")[2], load
     allowed = os.environ.get("OPSDISPATCH_PLUGINS")
     names = None if allowed is None else allowed.lower().replace(",", " ").split()
-    for entry in sorted(entry_points(group="opsdispatch"), key=lambda entry: entry.name):
+    for entry in sorted(_entry_points(), key=lambda entry: entry.name):
         if names is None or entry.name.lower() in names:
             yield entry.name.lower(), entry.load
+
+
+def _entry_points() -> list[EntryPoint]:
+    with contextlib.suppress(Exception):
+        return list(entry_points(group="opsdispatch"))
+    # That fails as a whole if any package's metadata is damaged, so ask them one by one.
+    found: dict[tuple[str, str], EntryPoint] = {}
+    for package in distributions():
+        try:
+            for entry in package.entry_points.select(group="opsdispatch"):
+                found.setdefault((entry.name, entry.value), entry)
+        except Exception as error:
+            _warn(f"the entry points of '{package.name}' cannot be read", error)
+    return list(found.values())
 
 
 _registry: Registry | None = None
@@ -147,3 +183,13 @@ def registry() -> Registry:
         if _registry is None:
             _registry = Registry(_sources())
         return _registry
+
+
+def _renew_lock() -> None:
+    """The thread that held it does not exist in a forked child."""
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)

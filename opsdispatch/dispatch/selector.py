@@ -196,6 +196,9 @@ class _Search:
             reasons = reasons_against(kernel, self.problem, device)
             if not reasons:
                 doubts += kernel.should_not(self.problem, device)
+            for reason in (*reasons, *doubts):
+                if not isinstance(reason, str):
+                    raise TypeError(f"a reason must be a string, got {type(reason).__name__}")
         except Exception as error:
             self._broken(backend, kernel, "could not judge the problem", error)
             return
@@ -211,8 +214,11 @@ class _Search:
     def _build(self, candidate: _Candidate) -> Run | None:
         kernel = candidate.kernel
         try:
-            return kernel.build(self.problem, candidate.device) if kernel.build else kernel.run
-        except torch.OutOfMemoryError:
+            run = kernel.build(self.problem, candidate.device) if kernel.build else kernel.run
+            if not callable(run):
+                raise Unavailable(f"it gave {run!r}, not a function to run")
+            return run
+        except (torch.OutOfMemoryError, MemoryError):
             raise  # passing, so it must not end in a cached choice of a slower kernel
         except Exception as error:
             self._broken(candidate.backend, kernel, "could not be built", error)
