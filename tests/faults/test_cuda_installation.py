@@ -1,0 +1,110 @@
+"""Missing parts of the CUDA toolchain, and a driver that refuses, all without a GPU."""
+
+import shlex
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import MagicMock
+
+import pytest
+import torch
+
+from opsdispatch.backends.cuda import compiler, plans, runtime
+from opsdispatch.backends.cuda.toolchain import toolchain
+from opsdispatch.plugin import Unavailable
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib  # which pytest brings
+
+PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs NVRTC")
+
+
+def refusal():
+    with pytest.raises(Unavailable) as caught:
+        toolchain.__wrapped__()
+    return caught.value
+
+
+@pytest.mark.parametrize(("version", "extra"), [("13.0", "cuda"), ("12.8", "cuda12")])
+def test_remedy_for_a_missing_extra_needs_no_index_to_have_us(monkeypatch, version, extra):
+    monkeypatch.setitem(sys.modules, "cuda.bindings.nvrtc", None)
+    monkeypatch.setattr(torch.version, "cuda", version)
+    error = refusal()
+    assert "cuda-bindings cannot be imported" in error.reason
+    command = shlex.split(error.remedy.partition("run: ")[2])
+    assert command[:-2] == ["pip", "install", *PROJECT["optional-dependencies"][extra]]
+
+
+@pytest.mark.parametrize(
+    ("version", "words", "package"),
+    [
+        ("13.1", "no libnvrtc.so.13\nlooked in...", "nvidia-cuda-nvrtc==13.1.*"),
+        ("12.8", "", "nvidia-cuda-nvrtc-cu12==12.8.*"),
+    ],
+)
+def test_remedy_for_a_missing_nvrtc_matches_torch(monkeypatch, version, words, package):
+    bindings = MagicMock(**{"nvrtcVersion.side_effect": RuntimeError(words)})
+    monkeypatch.setitem(sys.modules, "cuda.bindings.nvrtc", bindings)
+    monkeypatch.setattr(torch.version, "cuda", version)
+    error = refusal()
+    assert error.reason.startswith("NVRTC cannot be loaded")
+    assert "\n" not in error.reason
+    assert package in shlex.split(error.remedy)
+
+
+def test_gpu_newer_than_nvrtc_gets_the_code_of_its_family():
+    assert [compiler.architecture_for(8, minor) for minor in (0, 5, 6)] == [
+        "sm_80",
+        "sm_80",
+        "sm_86",
+    ]
+    assert compiler.architecture_for(9, 7) == "sm_90"
+    with pytest.raises(Unavailable, match=r"NVRTC compiles for sm_\d+ to sm_\d+, not sm_990"):
+        compiler.architecture_for(99, 0)
+
+
+def test_nvrtc_out_of_memory_is_not_taken_for_a_bad_kernel(monkeypatch):
+    nvrtc = toolchain().nvrtc
+    full = nvrtc.nvrtcResult.NVRTC_ERROR_OUT_OF_MEMORY
+    monkeypatch.setattr(nvrtc, "nvrtcCompileProgram", lambda *_: (full,))
+    with pytest.raises(MemoryError, match=r"plans\.cu"):
+        compiler._run_nvrtc("plans.cu", [])
+
+
+@pytest.fixture
+def card(monkeypatch):
+    """A driver that has no room for code until torch has given back its idle blocks."""
+    from cuda.bindings.driver import CUresult
+
+    driver, card = MagicMock(), SimpleNamespace(full=True, in_use=False, capturing=False)
+    for name in (
+        *("cuInit", "cuDeviceGet", "cuDeviceGetAttribute", "cuDevicePrimaryCtxRetain"),
+        *("cuCtxPushCurrent", "cuModuleGetFunction", "cuFuncGetAttribute", "cuFuncSetAttribute"),
+    ):
+        getattr(driver, name).return_value = CUresult.CUDA_SUCCESS, 1
+    driver.cuModuleLoadData = lambda code: (
+        CUresult.CUDA_ERROR_OUT_OF_MEMORY if card.full else CUresult.CUDA_SUCCESS,
+        1,
+    )
+    monkeypatch.setitem(sys.modules, "cuda.bindings.driver", driver)
+    monkeypatch.setattr(runtime, "compile_variant", lambda *_: b"code")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (9, 0))
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: card.capturing)
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: setattr(card, "full", card.in_use))
+    gpu = runtime.Gpu(0)
+    card.load = lambda: gpu.function(plans.VARIANT, "check_ptr", "Q")
+    yield card
+    assert driver.cuCtxPushCurrent.call_count == driver.cuCtxPopCurrent.call_count
+
+
+@pytest.mark.parametrize("obstacle", ["in_use", "capturing"])
+def test_code_takes_the_room_of_idle_blocks_when_it_can(card, obstacle):
+    setattr(card, obstacle, True)
+    with pytest.raises(torch.OutOfMemoryError, match="could not load check_ptr"):
+        card.load()
+    setattr(card, obstacle, False)
+    assert isinstance(card.load(), runtime.Function)
