@@ -9,6 +9,7 @@ from opsdispatch.backends.vulkan import (
     cost,
     gathered_dot,
     runtime,
+    scan,
     segment_matmul,
     segment_outer,
     segment_sum,
@@ -73,6 +74,6 @@ def opsdispatch_backends() -> list[Backend]:
             api_version=API_VERSION,
             device_types=["cpu"],
             probe=list_devices,
-            kernels=kernels,
+            kernels=[*kernels, *scan.KERNELS],
         )
     ]

@@ -26,6 +26,7 @@ SUITES = (
     "scan",
     "scan-all-peers",
     "vulkan-kernels",
+    "vulkan-scans",
     "vulkan-transfers",
 )
 

@@ -1,0 +1,85 @@
+"""The Vulkan scans' shaders by the GPU's own clock, beside a copy of as many bytes.
+
+The right answers and `torch.cumsum` are computed on `--device`.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from opsdispatch import Segments, linear_scan, scan
+from opsdispatch.bench.comparison import Case, Comparison, Contender, Row, Settings, first_call
+from opsdispatch.bench.floors import COPY_BYTES
+from opsdispatch.bench.scan import ACCURACY_ELEMENTS, shapes
+from opsdispatch.bench.scan_inputs import Inputs, worst_difference
+from opsdispatch.bench.timing import ROUNDS, Timing
+from opsdispatch.bench.vulkan_kernels import HOST, real_gpu
+from opsdispatch.bench.workloads import FLOAT32
+from opsdispatch.plugin import Device
+
+
+def run(settings: Settings) -> Iterator[Comparison]:
+    if device := real_gpu():
+        copy = copy_seconds_per_byte(device)
+        for shape in shapes(settings):
+            yield measure(Inputs(shape, settings.device), copy, device)
+        if not settings.widths:
+            for draw in (torch.rand, torch.randn):
+                x = draw(ACCURACY_ELEMENTS, dtype=torch.float32, device=settings.device)
+                yield measure_accuracy(x, f"torch.{draw.__name__}", device)
+
+
+def copy_seconds_per_byte(device: Device) -> list[float]:
+    """Samples, for each byte that is read or written."""
+    from opsdispatch.backends.vulkan import stopwatch  # it loads the driver
+
+    samples = stopwatch.copy_seconds(device.index, COPY_BYTES, ROUNDS)
+    return [seconds / (2 * COPY_BYTES) for seconds in samples]
+
+
+def measure(inputs: Inputs, copy: Sequence[float], device: Device) -> Comparison:
+    from opsdispatch.backends.vulkan import stopwatch
+
+    def error(got: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+        return worst_difference(got[0].to(expected[0].device), expected[0], relative=True)
+
+    shape = inputs.shape
+    operands = [each.cpu() for each in ([inputs.b] if inputs.is_sum else [inputs.a, inputs.b])]
+    plan = Segments.from_ptr(inputs.ptr.cpu())
+    function: Callable[..., Tensor] = scan if inputs.is_sum else linear_scan
+    call = partial(function, *operands, plan, dim=1, backend=f"vulkan:{device.index}")
+    with stopwatch.timing(device.index, ROUNDS) as samples:
+        row = first_call(Contender(shape.op, call, lambda: inputs.expected, error), FLOAT32, HOST)
+
+    moved = (len(operands) + 1) * inputs.b.nbytes
+    floor = Timing(tuple(seconds * moved for seconds in copy))
+    rows = [
+        Row(f"copy at {moved / floor.median / 1e9:,.0f} GB/s", (), None, floor),
+        replace(row, timing=row.timing and Timing(tuple(samples))),
+    ]
+    return Comparison(Case(f"{shape}, shader time on {device.name}", FLOAT32), rows)
+
+
+def measure_accuracy(x: Tensor, origin: str, device: Device) -> Comparison:
+    """The largest error of any running sum, as a share of the largest sum."""
+    exact = x.double().cumsum_(0)
+    largest = float(max(exact.max(), -exact.min()))
+
+    def error(got: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+        return worst_difference(got[0].to(x.device), expected[0], relative=False) / largest
+
+    calls = {
+        f"torch.cumsum on {x.device}": partial(torch.cumsum, x, 0),
+        "scan, with transfers": partial(scan, x.cpu(), backend=f"vulkan:{device.index}"),
+    }
+    theirs, ours = (
+        first_call(Contender(name, call, lambda: exact, error), FLOAT32, x.device)
+        for name, call in calls.items()
+    )
+    title = f"accuracy of the sum of {len(x):,} values from {origin}, first calls"
+    if theirs.error and ours.error is not None:
+        title += f" (our error is {ours.error / theirs.error:.2f} times torch's)"
+    return Comparison(Case(title, FLOAT32), [theirs, ours])
