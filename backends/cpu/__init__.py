@@ -7,6 +7,7 @@ from opsdispatch.backends.cpu import (
     grouped,
     library,
     plans,
+    scan,
     segment_matmul,
     segment_outer,
     segment_sum,
@@ -24,6 +25,8 @@ _VECTOR_OPS = {
     "grouped_outer": grouped.bind_outer,
     "segment_sum": segment_sum.bind,
     "gathered_dot": gathered_dot.bind,
+    "scan": scan.bind_scan,
+    "linear_scan": scan.bind_linear,
 }
 _LIBRARY_OPS: list[Run] = [
     library.segment_matmul,
@@ -41,7 +44,7 @@ def opsdispatch_backends() -> list[Backend]:
             op=op,
             name=build,
             build=functools.partial(bind, build),
-            dtypes=FLOAT_DTYPES,
+            dtypes=scan.DTYPES if op == "scan" else FLOAT_DTYPES,
             features=features,
             rank=rank,
         )

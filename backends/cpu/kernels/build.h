@@ -47,6 +47,7 @@ PRAGMA(GCC target(TARGET))
 
 #include "gathered_dot.h"
 #include "grouped.h"
+#include "scan.h"
 #include "segment_matmul.h"
 #include "segment_outer.h"
 #include "segment_sum.h"

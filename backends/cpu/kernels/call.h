@@ -14,7 +14,9 @@
     OP(grouped_matmul, 3)  \
     OP(grouped_outer, 2)   \
     OP(segment_sum, 9)     \
-    OP(gathered_dot, 8)
+    OP(gathered_dot, 8)    \
+    OP(scan, 10)           \
+    OP(linear_scan, 11)
 
 /* Likewise for those that are compiled once. */
 #define SCALAR_OPS(OP) \

@@ -141,6 +141,33 @@ static void check_groups(enum dtype dtype) {
     }
 }
 
+/* A gate of 1 and a first state of 0 make the recurrence a running sum. */
+static void check_scans(enum dtype dtype, int64_t width, int64_t heads, bool reverse) {
+    int64_t *ptr = memcpy(guarded(sizeof PTR), PTR, sizeof PTR);
+    char *x = tensor(dtype, ROWS * width), *gates = tensor(dtype, ROWS * heads);
+    char *sums = tensor(dtype, ROWS * width), *states = tensor(dtype, ROWS * width);
+    char *initial = guarded(SEGMENTS * width * element_size(dtype));
+    for (int64_t i = 0; i < ROWS * heads; i++) store_one(dtype, gates, i, 1);
+
+    struct call sum = {dtype, 3, {AT(sums), AT(x), AT(ptr), SEGMENTS, 1, ROWS, width, reverse,
+                                  JOIN_SUM}};
+    struct call linear = {dtype, 3, {AT(states), AT(x), AT(ptr), SEGMENTS, 1, ROWS, width, reverse,
+                                     AT(gates), AT(initial), heads}};
+    expect(OPS.scan(&sum) == DONE, "the scan's status", heads, width);
+    expect(OPS.linear_scan(&linear) == DONE, "the recurrence's status", heads, width);
+
+    for (int64_t s = 0; s < SEGMENTS; s++)
+        for (int64_t j = 0; j < width; j++) {
+            real total = 0;
+            for (int64_t p = PTR[s]; p < PTR[s + 1]; p++) {
+                int64_t at = (reverse ? PTR[s] + PTR[s + 1] - 1 - p : p) * width + j;
+                total += load_one(dtype, x, at);
+                expect(load_one(dtype, sums, at) == total, "the scan", heads, width);
+                expect(load_one(dtype, states, at) == total, "the recurrence", heads, width);
+            }
+        }
+}
+
 int main(void) {
     static const int64_t parts[][2] = {{1, 1},  {3, 3},  {7, 1},   {21, 3},
                                        {64, 4}, {85, 5}, {150, 1}, {530, 2}};
@@ -151,8 +178,11 @@ int main(void) {
         for (size_t i = 0; i < sizeof widths / sizeof *widths; i++)
             for (int transposed = 0; transposed < 2; transposed++)
                 check(dtype, widths[i][0], widths[i][1], transposed);
-        for (size_t i = 0; i < sizeof parts / sizeof *parts; i++)
+        for (size_t i = 0; i < sizeof parts / sizeof *parts; i++) {
             check_gathers(dtype, parts[i][0], parts[i][1]);
+            check_scans(dtype, parts[i][0], parts[i][1], i % 2);
+        }
+        check_scans(dtype, 1, 1, true);
         check_groups(dtype);
     }
 }

@@ -21,7 +21,10 @@ def compile_and_run(folder: Path, *options: str) -> None:
     ]
     compiler = shlex.split(os.environ.get("CC", "cc"))
     flags = ["-std=gnu11", "-O0", "-fsanitize=address", "-Wno-psabi", "-DOPS=ops", *options]
-    subprocess.run([*compiler, *flags, "-iquote", KERNELS, *sources, "-o", program], check=True)
+    flags.append("-Dalways_inline=unused")  # inlining without optimising is very slow to compile
+    subprocess.run(
+        [*compiler, *flags, "-iquote", KERNELS, *sources, "-lm", "-o", program], check=True
+    )
     # The leak check needs ptrace, which containers often forbid.
     subprocess.run([program], env={**os.environ, "ASAN_OPTIONS": "detect_leaks=0"}, check=True)
 

@@ -1,0 +1,170 @@
+/* The inner loops of the scans, on a tile of rows that fits in the first-level cache.
+ *
+ * A mask marks the rows that start a segment, so that tiny segments cost no mispredicted branches.
+ * There the old state is replaced rather than cancelled, so nothing of it reaches the new one. */
+#pragma once
+
+#include "scan_pack.h"
+
+/* From this width up, a row takes longer than a state's trip to the cache and back. */
+enum { SCAN_WIDE = 8 * PACK };
+
+/* Rows in the order of the scan: in reverse, the stride is negative. */
+struct lines {
+    real *first;
+    int64_t stride;
+};
+
+struct scan_tile {
+    struct lines out, values, gates;
+    int64_t rows, columns;
+    const int64_t *starts; /* for each row, -1 if it starts a segment and otherwise 0 */
+    bool has_starts, exclusive;
+    bool is_dense_column; /* every stride is 1, or every stride is -1 */
+};
+
+INLINE real *element_at(struct lines lines, int64_t row, int64_t column) {
+    return lines.first + row * lines.stride + column;
+}
+
+/* Takes `count` columns through one row, and returns their new state. */
+INLINE pack scan_step(const enum join join, const bool has_starts, const int count,
+                      const struct scan_tile *tile, int64_t row, int64_t column, pack state) {
+    pack value = load_pack(element_at(tile->values, row, column), count), gate = {0};
+    if (join == JOIN_LINEAR) gate = load_pack(element_at(tile->gates, row, column), count);
+    pack_mask starts = (pack_mask){0} + (has_starts ? tile->starts[row] : 0);
+    pack next = pick(starts, value, joined(join, state, gate, value, count));
+    bool exclusive = join != JOIN_LINEAR && tile->exclusive;
+    pack result = exclusive ? pick(starts, identity_of(join), state) : next;
+    store_pack(element_at(tile->out, row, column), result, count);
+    return next;
+}
+
+/* Row by row, through the columns that make whole packs. Returns how many those are. */
+INLINE int64_t scan_across(const enum join join, const struct scan_tile *tile, pack *states) {
+    int64_t packs = tile->columns / PACK;
+    for (int64_t row = 0; row < tile->rows; row++)
+        if (tile->starts[row])
+            for (int64_t i = 0; i < packs; i++)
+                states[i] = scan_step(join, true, PACK, tile, row, i * PACK, states[i]);
+        else
+            for (int64_t i = 0; i < packs; i++)
+                states[i] = scan_step(join, false, PACK, tile, row, i * PACK, states[i]);
+    return packs * PACK;
+}
+
+/* Down `count` columns from `row` on, with their state in a register. */
+INLINE void scan_down(const enum join join, const int count, const struct scan_tile *tile,
+                      int64_t row, int64_t column, pack *states) {
+    pack state = states[column / PACK];
+    if (tile->has_starts)
+        for (; row < tile->rows; row++)
+            state = scan_step(join, true, count, tile, row, column, state);
+    else
+        for (; row < tile->rows; row++)
+            state = scan_step(join, false, count, tile, row, column, state);
+    states[column / PACK] = state;
+}
+
+/* In each lane, the effect of a run of consecutive rows on the state before them. */
+struct runs {
+    pack gate, value;
+    pack_mask restarts;
+};
+
+#define RUNS_OF(runs, ...)                                                                  \
+    ((struct runs){LANES_OF((runs).gate, __VA_ARGS__), LANES_OF((runs).value, __VA_ARGS__), \
+                   (pack_mask)LANES_OF((runs).restarts, __VA_ARGS__)})
+
+INLINE pack state_after(const enum join join, pack state, struct runs runs) {
+    return pick(runs.restarts, runs.value, joined(join, state, runs.gate, runs.value, PACK));
+}
+
+/* Puts `earlier` in front of `runs`, in the given lanes. */
+INLINE struct runs lengthened(const enum join join, const bool has_starts, struct runs runs,
+                              struct runs earlier, const pack_mask lanes) {
+    return (struct runs){
+        pick(lanes, runs.gate * earlier.gate, runs.gate),
+        pick(lanes, state_after(join, earlier.value, runs), runs.value),
+        has_starts ? runs.restarts | earlier.restarts : (pack_mask){0},
+    };
+}
+
+INLINE pack load_rows(const bool reverse, struct lines lines, int64_t row) {
+    if (!reverse) return load_pack(lines.first + row, PACK);
+    return LANES_OF(load_pack(lines.first - row - (PACK - 1), PACK), 3, 2, 1, 0);
+}
+
+/* A single column, with a row in each lane, so that the state waits for one join in each pack.
+ * Returns how many rows it did. */
+INLINE int64_t scan_along(const enum join join, const bool has_starts, const bool reverse,
+                          const struct scan_tile *tile, pack *states) {
+    pack state = LANES_OF(states[0], 0, 0, 0, 0);
+    int64_t row = 0;
+    for (; row + PACK <= tile->rows; row += PACK) {
+        struct runs runs = {.value = load_rows(reverse, tile->values, row)};
+        if (join == JOIN_LINEAR) runs.gate = load_rows(reverse, tile->gates, row);
+        pack_mask starts = {0};
+        if (has_starts) starts = *(const unaligned_mask *)(tile->starts + row);
+        runs.restarts = starts;
+        runs = lengthened(join, has_starts, runs, RUNS_OF(runs, 0, 0, 2, 2), MASK_OF(0, 1, 0, 1));
+        if (PACK == 4)
+            runs = lengthened(join, has_starts, runs, RUNS_OF(runs, 0, 1, 1, 1),
+                              MASK_OF(0, 0, 1, 1));
+
+        pack result = state_after(join, state, runs);
+        if (join != JOIN_LINEAR && tile->exclusive) {
+            pack before = pick(MASK_OF(1, 0, 0, 0), state, LANES_OF(result, 0, 0, 1, 2));
+            result = pick(starts, identity_of(join), before);
+        }
+        if (reverse)
+            store_pack(tile->out.first - row - (PACK - 1), LANES_OF(result, 3, 2, 1, 0), PACK);
+        else
+            store_pack(tile->out.first + row, result, PACK);
+
+        struct runs whole = RUNS_OF(runs, 3, 3, 3, 3);
+        if (!has_starts) whole.restarts = (pack_mask){0};
+        state = state_after(join, state, whole);
+    }
+    states[0] = state;
+    return row;
+}
+
+INLINE void scan_any_tile(const enum join join, const struct scan_tile tile, pack *states) {
+    int64_t row = 0, column = 0;
+    /* A pack of floats cannot overflow a double, in whatever order they are joined. */
+    const bool may_regroup = REAL_BYTES == 4 && join != JOIN_LOGSUMEXP;
+    if (may_regroup && tile.is_dense_column && tile.values.stride > 0)
+        row = tile.has_starts ? scan_along(join, true, false, &tile, states)
+                              : scan_along(join, false, false, &tile, states);
+    else if (may_regroup && tile.is_dense_column)
+        row = tile.has_starts ? scan_along(join, true, true, &tile, states)
+                              : scan_along(join, false, true, &tile, states);
+    else if (tile.columns >= SCAN_WIDE)
+        column = scan_across(join, &tile, states);
+
+    for (; column + PACK <= tile.columns; column += PACK)
+        scan_down(join, PACK, &tile, row, column, states);
+    UNROLLED for (int count = 1; count < PACK; count++)
+        if (tile.columns - column == count) scan_down(join, count, &tile, row, column, states);
+}
+
+/* `states` has a lane for each column. It comes from the rows before and is left for the next. */
+typedef void tile_scanner(const struct scan_tile *tile, pack *states);
+
+#if REAL_BYTES == 8
+#define EACH_INTEGER_JOIN(DO) DO(INTEGER_SUM) DO(INTEGER_PROD) DO(INTEGER_MAX) DO(INTEGER_MIN)
+#else
+#define EACH_INTEGER_JOIN(DO)
+#endif
+#define EACH_JOIN(DO) \
+    DO(SUM) DO(PROD) DO(MAX) DO(MIN) DO(LOGSUMEXP) DO(LINEAR) EACH_INTEGER_JOIN(DO)
+
+#define DEFINE_SCANNER(name)                                                   \
+    static void scan_tile_##name(const struct scan_tile *tile, pack *states) { \
+        scan_any_tile(JOIN_##name, *tile, states);                             \
+    }
+EACH_JOIN(DEFINE_SCANNER)
+
+#define SCANNER_ENTRY(name) [JOIN_##name] = scan_tile_##name,
+static tile_scanner *const TILE_SCANNERS[JOINS] = {EACH_JOIN(SCANNER_ENTRY)};
