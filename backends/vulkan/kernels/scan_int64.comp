@@ -29,7 +29,9 @@ void write_carried(Address data, uint place, Value value) { Bytes8(data).at[plac
 Value identity() {
   if (OP == SUM) return Value(0, 0);
   if (OP == PROD) return Value(1, 0);
-  return OP == MIN ? Value(0xFFFFFFFFu, 0x7FFFFFFFu) : Value(0, 0x80000000u);
+  // Not `?:`, which Mesa 26.2 gets wrong between constant vectors.
+  if (OP == MAX) return Value(0, 0x80000000u);
+  return Value(0xFFFFFFFFu, 0x7FFFFFFFu);
 }
 
 Value join(Value earlier, Value later) {
