@@ -1,0 +1,25 @@
+import itertools
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from opsdispatch.backends.vulkan import scan_marks
+
+SIZES = st.lists(st.integers(0, 3) | st.integers(0, 70), max_size=12).filter(any)
+
+
+@given(SIZES, st.integers(1, 4), st.booleans(), st.data())
+def test_any_rows_get_their_restarts_and_states(sizes, batches, reverse, data):
+    ptr, length = np.cumsum([0, *sizes]), sum(sizes)
+    begin = data.draw(st.integers(0, batches * length - 1))
+    end = data.draw(st.integers(begin + 1, batches * length))
+    everywhere = [
+        (batch * length + (stop - 1 if reverse else start), segment * batches + batch)
+        for batch in range(batches)
+        for segment, (start, stop) in enumerate(itertools.pairwise(ptr))
+        if start < stop
+    ]
+    expected = [(row - begin, state) for row, state in everywhere if begin <= row < end]
+    restarts = scan_marks.Segmentation(ptr, batches, reverse).within(slice(begin, end))
+    assert list(zip(*restarts, strict=True)) == expected
