@@ -154,8 +154,7 @@ def test_workers_forked_before_and_after_use_and_a_clean_exit(adapter, run_pytho
 def test_changing_shapes_leave_memory_and_descriptors_flat(gpu, pretend):
     pretend(kind="discrete")
     rng, values = random.Random(0), torch.randn(1 << 20)
-    # A software device is slow, and leaks no differently in more calls.
-    calls, most_rows = (1000, 40) if gpu.physical.adapter.kind == "software" else (10_000, 3000)
+    calls, most_rows = 10_000, 40 if gpu.physical.adapter.kind == "software" else 3000
 
     def call(step, rows, k, n):
         x, ptr = values[: rows * k].view(rows, k), [0, rows // 3, rows]
@@ -174,7 +173,7 @@ def test_changing_shapes_leave_memory_and_descriptors_flat(gpu, pretend):
         return gpu.memory.allocated_bytes, len(os.listdir("/proc/self/fd"))
 
     gpu.memory.trim(0)
-    early, late = usage_after(calls // 5), usage_after(calls)
+    early, late = usage_after(calls // 10), usage_after(calls)
     print(f"bytes and descriptors: {early}, and {late} after {calls} more calls")
     assert late[0] <= 1.25 * early[0]  # a rare mix of sizes may still add a buffer
     assert late[1] <= early[1]
