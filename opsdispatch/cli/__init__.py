@@ -3,13 +3,14 @@
 import argparse
 from collections.abc import Sequence
 
-from opsdispatch.cli import info
+from opsdispatch.cli import check, info
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="opsdispatch")
     commands = parser.add_subparsers(required=True, metavar="command")
     info.add_to(commands.add_parser("info", help="list the backends, devices and kernels"))
+    check.add_to(commands.add_parser("check", help="test kernels against float64"))
     arguments = parser.parse_args(argv)
     status: int = arguments.run(arguments)
     return status
