@@ -1,0 +1,78 @@
+"""Each way to install gives a whole package that trains a layer."""
+
+import json
+import shutil
+
+TRAIN = """
+import json, torch, opsdispatch
+from opsdispatch.nn import HeteroLinear
+
+torch.manual_seed(0)
+x, types = torch.randn(64, 4), torch.arange(64) % 3
+layer, losses = HeteroLinear(4, 4, 3), []
+optimizer = torch.optim.SGD(layer.parameters(), lr=2)
+
+def train():
+    for _ in range(50):
+        optimizer.zero_grad()
+        loss = (layer(x, types) - x * types[:, None]).square().mean()
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+
+backends = sorted({entry.backend for entry in opsdispatch.explain(train)})
+print(json.dumps([opsdispatch.__file__, backends, losses[-1] / losses[0]]))
+"""
+
+
+def files_in(folder, *patterns):
+    found = {path.relative_to(folder) for each in patterns for path in folder.glob(each)}
+    return {path for path in found if (folder / path).is_file()}
+
+
+def install_and_train(environment, source, what, backend="cpu"):
+    """Returns what the training wrote to stderr."""
+    needed = files_in(source, "opsdispatch/py.typed", "opsdispatch/**/*.py", "opsdispatch/*/*.json")
+    patterns = "**/*.py", "cuda/kernels/**/*", "vulkan/spirv/*"
+    needed |= {"opsdispatch/backends" / path for path in files_in(source / "backends", *patterns)}
+    assert {".typed", ".cu", ".cuh", ".spv"} <= {path.suffix for path in needed}
+
+    environment.install(what)
+    shutil.rmtree(source)
+    site_packages = environment.site_packages
+    assert not needed - files_in(site_packages, "**/*")
+    top_level = {path.name for path in site_packages.iterdir() if path.suffix != ".dist-info"}
+    assert top_level == {"borrowed.pth", "opsdispatch"}
+
+    finished = environment.python("-c", TRAIN)
+    file, backends, loss_left = json.loads(finished.stdout)
+    assert file == str(site_packages / "opsdispatch" / "__init__.py")
+    assert backends == [backend]
+    assert loss_left < 0.01
+    return finished.stderr
+
+
+def test_wheel(environment, source):
+    wheel = environment.build("wheel", source)
+    assert "-cp310-abi3-" in wheel.name
+    environment.variables["CC"] = "false"
+    assert "opsdispatch:" not in install_and_train(environment, source, wheel)
+    assert "cpu: available" in environment.run(environment.bin / "opsdispatch", "info").stdout
+
+
+def test_sdist(environment, source):
+    install_and_train(environment, source, environment.build("sdist", source))
+
+
+def test_git_url(environment, source):
+    git = "git", "-c", "user.name=test", "-c", "user.email=test@example.com"
+    for command in ["init"], ["add", "."], ["commit", "--no-gpg-sign", "--no-verify", "-m", "All"]:
+        environment.run(*git, *command, cwd=source)
+    install_and_train(environment, source, f"git+{source.as_uri()}")
+
+
+def test_without_a_compiler_it_says_what_was_lost(environment, source):
+    environment.variables["CC"] = str(environment.folder / "no-such-compiler")
+    said = install_and_train(environment, source, source, backend="reference")
+    assert said.count("were not compiled at installation") == 1
+    assert "install gcc or clang" in said
