@@ -1,0 +1,37 @@
+name: test
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: true
+
+jobs:
+  test:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        python: ["3.10", "3.12"]
+    env:
+      PIP_NO_CACHE_DIR: "1" # torch's wheels would take the disk twice
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: ${{ matrix.python }}
+      # For lavapipe, the software driver that the Vulkan tests run on.
+      - uses: mamba-org/setup-micromamba@v2
+      # The runner's own CONDA names a folder, where the Makefile wants a program.
+      - run: make test CONDA=micromamba
+        env:
+          REQUIRE_LAVAPIPE: "1"
+      - run: make lint
+        if: matrix.python == '3.12'
