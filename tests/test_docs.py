@@ -1,0 +1,75 @@
+"""Runs each page's `python` blocks in order, and follows its links. `py` blocks are fragments."""
+
+import re
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("plugins/*/*.md"))]
+
+FENCE = re.compile(r"^( *)```(\w*)[^\n]*\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
+LINK = re.compile(r"\]\(([^)\s]+)[^)]*\)|^\[[^]]+\]: +(\S+)", re.MULTILINE)
+
+
+def name(page):
+    return str(page.relative_to(ROOT))
+
+
+def program(page):
+    """The blocks at their own lines, so that a traceback points into the page."""
+    text, source = page.read_text(encoding="utf-8"), ""
+    for block in FENCE.finditer(text):
+        if block[2] == "python":
+            source += "\n" * (text.count("\n", 0, block.start(3)) - source.count("\n"))
+            source += re.sub(f"(?m)^{block[1]}", "", block[3])
+    return source
+
+
+def prose(page):
+    return FENCE.sub("", page.read_text(encoding="utf-8"))
+
+
+def anchors(page):
+    """As GitHub makes them."""
+    headings = re.findall(r"^#+ +(.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", each.strip().lower()).replace(" ", "-") for each in headings}
+
+
+def dead_links(page):
+    for inline, defined in LINK.findall(re.sub(r"`[^`\n]*`", "", prose(page))):
+        link = urlsplit(inline or defined)
+        target = page.parent / unquote(link.path) if link.path else page
+        if link.scheme:
+            continue
+        names_heading = link.fragment and target.suffix == ".md"
+        if not target.exists() or (names_heading and link.fragment not in anchors(target)):
+            yield link.geturl()
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if program(page)], ids=name)
+def test_samples_run(page, run_python, tmp_path):
+    # In a process of their own, since a sample may change torch's settings or register things.
+    (tmp_path / "samples.py").write_text(program(page), encoding="utf-8")
+    run_python(f"""
+        import os, pathlib
+        os.chdir({str(tmp_path)!r})
+        exec(compile(pathlib.Path("samples.py").read_bytes(), {str(page)!r}, "exec"))
+    """)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name)
+def test_links_resolve(page):
+    assert list(dead_links(page)) == []
+
+
+def test_blocks_and_dead_links_are_found(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text(
+        "# A `b`, c\n```python\nx = 1\n```\n```py\n# Not a heading\n```\n"
+        "- item\n  ```python\n  y = f[0](x)\n  ```\n"
+        "[1](#a-b-c) [2](page.md#not-a-heading) [3](gone.md) [4](https://example.com) `f[0](x)`\n"
+    )
+    assert program(page) == "\n\nx = 1" + "\n" * 7 + "y = f[0](x)\n"
+    assert list(dead_links(page)) == ["page.md#not-a-heading", "gone.md"]
