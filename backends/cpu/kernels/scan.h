@@ -15,7 +15,7 @@
 enum {
     SCAN_STRETCH_BYTES = 256 << 10, /* of input */
     SCAN_SHARES = 4,                /* a whole segment may be one in so many of a thread's work */
-    SCAN_SPINS = 1 << 14,           /* before a waiting thread offers its processor to others */
+    SCAN_SPINS = 1 << 12,           /* before a waiting thread offers its processor to others */
     BAND_PACKS = SCAN_BAND / PACK,
 };
 

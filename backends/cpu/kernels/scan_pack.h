@@ -31,7 +31,11 @@ typedef real stored_pack __attribute__((vector_size(PACK * REAL_BYTES), aligned(
 typedef signed_pack pack_mask;
 
 INLINE pack pick(pack_mask mask, pack yes, pack no) {
+#ifdef TARGET
+    return _mm256_blendv_pd(no, yes, (pack)mask);
+#else
     return (pack)((mask & (pack_mask)yes) | (~mask & (pack_mask)no));
+#endif
 }
 
 /* Loads `count` elements, from 1 to PACK. The other lanes are 0. */
@@ -56,14 +60,16 @@ INLINE void store_pack(real *to, pack value, const int count) {
         UNROLLED for (int lane = 0; lane < count; lane++) to[lane] = rounded[lane];
 }
 
-/* A pack of the named lanes. One of two lanes takes the first two, modulo its size. */
+/* A pack of the named lanes, and a `pick` by a constant mask. A pack of two lanes reads the first
+ * two numbers, modulo its size. */
 #ifdef TARGET
 #define LANES_OF(value, a, b, c, d) \
     ((pack)_mm256_permute4x64_pd((__m256d)(value), a | b << 2 | c << 4 | d << 6))
-#define MASK_OF(a, b, c, d) ((pack_mask){-a, -b, -c, -d})
+#define PICK_LANES(yes, no, a, b, c, d) \
+    ((pack)_mm256_blend_pd(no, yes, a | b << 1 | c << 2 | d << 3))
 #else
 #define LANES_OF(value, a, b, c, d) ((pack){((pack)(value))[a % 2], ((pack)(value))[b % 2]})
-#define MASK_OF(a, b, c, d) ((pack_mask){-a, -b})
+#define PICK_LANES(yes, no, a, b, c, d) pick((pack_mask){-a, -b}, yes, no)
 #endif
 
 INLINE pack identity_of(enum join join) {

@@ -176,8 +176,10 @@ static void scan_steps(const struct scan *job, enum pass pass, struct span steps
             .rows = rows,
             .columns = columns.count,
             .starts = scratch->start_masks,
+            .rows_ahead = divide_up(SCAN_LOOKAHEAD, columns.count),
             .has_starts = starts > 0,
             .exclusive = job->exclusive,
+            .is_summary = pass == SUMMARISING,
             .is_dense_column = job->width == 1,
         };
         if (job->join == JOIN_LINEAR) tile.gates = gate_of_each_value(job, window, scratch);
