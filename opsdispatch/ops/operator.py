@@ -26,13 +26,13 @@ _CONSTANTS = frozenset([type(None), bool, int, str])
 
 _below_autograd = torch._C._AutoDispatchBelowAutograd
 _transforming = torch._C._are_functorch_transforms_active
-_requires_grad = torch._C._any_requires_grad  # type: ignore[attr-defined]
+_requires_grad = torch._C._any_requires_grad
 _is_included = torch._C._dispatch_tls_is_dispatch_key_included
 _has_storage = torch._C._has_storage
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _function_modes = torch._C._len_torch_function_stack
 _profiling = torch._C._autograd._profiler_enabled
-_OLD_VMAP = torch._C._parse_dispatch_key("VmapMode")  # as `is_grads_batched` uses
+_OLD_VMAP: Any = torch._C._parse_dispatch_key("VmapMode")  # as `is_grads_batched` uses
 
 
 class Derivatives(Protocol):
@@ -103,8 +103,9 @@ def define(
     torch.library.register_vmap(
         f"opsdispatch::{name}", functools.partial(_map, op, shapes), lib=library
     )
+    recorded = _with_traced_sizes(op, schema) if "SymInt " in schema else op
     if derivatives is None:
-        return lambda *args: op(*args) if is_recording() else underneath(*args)
+        return lambda *args: recorded(*args) if is_recording() else underneath(*args)
     apply = _differentiable(op, underneath, derivatives)
 
     def autograd_kernel(*args: Any) -> Any:
@@ -118,13 +119,27 @@ def define(
 
     def call(*args: Any) -> Any:
         if is_recording() or _is_included(_OLD_VMAP):
-            return op(*args)
+            return recorded(*args)
         # Each trip through torch's dispatcher costs as much as a small kernel, so skip what we can.
         if forward_ad._current_level >= 0 or (torch.is_grad_enabled() and _requires_grad(*args)):
             return op(*args) if torch.is_inference_mode_enabled() else apply(None, *args)
         return underneath(*args)
 
     return call
+
+
+def _with_traced_sizes(op: Any, schema: str) -> Callable[..., Any]:
+    """`torch.jit.trace` follows sizes as tensors, and would freeze one passed as a number."""
+    kinds = [argument.split()[0] for argument in schema.partition("(")[2].split(", ")]
+    size = kinds.index("SymInt")
+    name = library.define(schema.replace("(", "_traced(", 1).replace("SymInt ", "Tensor "))
+    twin = getattr(torch.ops.opsdispatch, name).default
+
+    def run(*args: Any) -> Any:
+        return op(*args[:size], int(args[size]), *args[size + 1 :])
+
+    library.impl(name, run, "CompositeImplicitAutograd")
+    return lambda *args: (twin if isinstance(args[size], Tensor) else op)(*args)
 
 
 def is_plain_eager(*tensors: Tensor | None) -> bool:

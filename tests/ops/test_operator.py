@@ -9,7 +9,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from opsdispatch import Segments, segment_matmul, typed_matmul
+from opsdispatch import Segments, segment_matmul, segment_sum, typed_matmul
 
 TYPES = [2, 0, 2, 2, 0]
 
@@ -158,3 +158,21 @@ def test_trace_survives_saving(device, example, program):
     f, file = example(device, requires_grad=True), io.BytesIO()
     torch.jit.save(torch.jit.trace(program, (f.x, program.plans[0], f.w)), file)
     check_both_plans(torch.jit.load(io.BytesIO(file.getvalue())), program, f)
+
+
+def test_trace_follows_the_number_of_rows(device):
+    def program(x, ptr, index, w):
+        return segment_sum(segment_matmul(x, ptr, w), None, index)
+
+    def arguments(rows, last_index):
+        x = torch.randn(rows, 2, device=device, requires_grad=True)
+        ptr, index = (torch.tensor(v, device=device) for v in ([0, 1, rows], [0, last_index]))
+        return x, ptr, index, torch.randn(2, 2, 3, device=device)
+
+    traced, more = torch.jit.trace(program, arguments(5, 4)), arguments(9, 8)
+    results = [f(*more) for f in (traced, program)]
+    torch.testing.assert_close(*results)
+    torch.testing.assert_close(*(torch.autograd.grad(out.sum(), more[0]) for out in results))
+    if device.type == "cpu":
+        with pytest.raises((ValueError, RuntimeError), match=r"index\[1\] is 4"):
+            traced(*arguments(3, 4))
