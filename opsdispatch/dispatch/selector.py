@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import os
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -90,6 +91,11 @@ def forget_choices() -> None:
     """For when the registry has been replaced."""
     _select.cache_clear()
     _warn_once.cache_clear()
+
+
+if hasattr(os, "register_at_fork"):
+    # A child may be unable to use a device that its parent had opened.
+    os.register_at_fork(after_in_child=_select.cache_clear)
 
 
 def reasons_against(kernel: Kernel, problem: Problem, device: Device) -> list[str]:
