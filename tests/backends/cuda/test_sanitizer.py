@@ -1,0 +1,95 @@
+"""Every CUDA kernel under compute-sanitizer, on odd shapes and bad input.
+
+The tests run this file as a program, with each tensor in an allocation of its own.
+"""
+
+import itertools
+import os
+import shutil
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+
+import opsdispatch as od
+
+SIZES = [0, 1, 130, 0, 700, 65, 0]
+KERNELS = (
+    "multiply|finish|_sums|dot_rows|scan|mark_starts|check_ptr|_index|spoil|_keys|_bins|_offsets"
+)
+
+
+def values(dtype, *shape):
+    return torch.randn(*shape, device="cuda", dtype=dtype, requires_grad=True)
+
+
+def train(*outs):
+    torch.autograd.backward(outs, [torch.ones_like(out) for out in outs])
+
+
+def products(dtype, backend, ptr, types):
+    rows, segments = sum(SIZES), len(SIZES)
+    for k, n in [(7, 33), (64, 64), (200, 136)]:
+        x, w, b = values(dtype, rows, k), values(dtype, segments, k, n), values(dtype, segments, n)
+        train(od.segment_matmul(x, ptr, w, backend=backend))
+        train(od.typed_matmul(x, types, w, b, backend=backend))
+    inputs, others = [values(dtype, m, 40) for m in SIZES], [values(dtype, 40, 33) for _ in SIZES]
+    train(*od.grouped_matmul(inputs, others, backend=backend))
+
+
+def sums_and_scans(dtype, ptr, index):
+    rows = sum(SIZES)
+    for width in 3, 72:
+        train(od.segment_sum(values(dtype, 7, width), ptr, index, values(dtype, rows)))
+    for width, reverse in itertools.product((1, 72), (False, True)):
+        a, b = values(dtype, 11, rows, 1), values(dtype, 11, rows, width)
+        initial = values(dtype, len(SIZES), 11, width)
+        od.scan(b, ptr, reverse=reverse, dim=1)
+        od.linear_scan(a, b, ptr, initial=initial, reverse=reverse, dim=1)
+
+
+def exercise(dtype, backend):
+    ptr = torch.tensor([0, *itertools.accumulate(SIZES)], device="cuda")
+    types = torch.randint(len(SIZES), (sum(SIZES),), device="cuda")
+    for offsets, keys in [(ptr, types), (ptr * 1000 - 5, (types - 3) * 1000)]:
+        products(dtype, backend, offsets, keys)
+        sums_and_scans(dtype, offsets, keys)
+    for count in 50, 5000:
+        od.Segments.from_types(torch.randint(-1, count + 1, (20_000,), device="cuda"), count)
+    torch.cuda.synchronize()
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+@pytest.mark.parametrize(
+    ("dtype", "backend"), [("float32", "cuda"), ("bfloat16", "cuda"), ("float64", "cuda/simt")]
+)
+def test_kernels_are_clean(tool, dtype, backend):
+    paths = [str(Path(__file__).parents[3]), os.environ.get("PYTHONPATH", "")]
+    settings = {
+        "PYTHONPATH": os.pathsep.join(paths),
+        "PYTORCH_NO_CUDA_MEMORY_CACHING": "1",
+        "OPSDISPATCH_BACKEND": "cuda",
+        "OPSDISPATCH_BOUNDS_CHECK": "warn",
+    }
+    sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
+    # The CUDA bindings look up functions that the driver may lack, which counts as an API error.
+    options = ["--report-api-errors", "no", "--kernel-name", f"regex={KERNELS}"]
+    finished = subprocess.run(
+        [*sanitizer, *options, sys.executable, __file__, dtype, backend],
+        env={**os.environ, **settings},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert finished.returncode == 0, finished.stdout[:4000] + finished.stderr[-2000:]
+    assert "0 errors" in finished.stdout
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    exercise(getattr(torch, sys.argv[1]), sys.argv[2])
