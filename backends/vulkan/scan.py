@@ -12,7 +12,8 @@ from torch import Tensor
 
 from opsdispatch.backends.vulkan import probe, runtime
 from opsdispatch.backends.vulkan.scan_marks import Segmentation
-from opsdispatch.backends.vulkan.scan_passes import Matrix, Passes, is_padded, pitch_of
+from opsdispatch.backends.vulkan.scan_passes import Matrix, Passes
+from opsdispatch.backends.vulkan.scan_tiling import is_padded, pitch_of
 from opsdispatch.backends.vulkan.variant import TYPES, ceil_div
 from opsdispatch.plugin import Device, Kernel, Problem, Run
 
@@ -120,7 +121,7 @@ def _build(problem: Problem, device: Device) -> Run:
             for columns in _even_slices(width, widest):
                 _scan_in_pieces(stream, passes, operands.block(columns), segments, exclusive)
 
-    runtime.prepare(device.index, passes.variants())
+    runtime.prepare(device.index, [passes.smallest_variant()])
     if problem.op == "linear_scan":
         return run
     return lambda out, x, ptr: run(out, None, x, ptr, None)

@@ -52,3 +52,13 @@ def as_bits(marked: Integers, rows: int) -> Tensor:
 def counts_before_words(marked: Integers, rows: int) -> Tensor:
     counts = np.bincount(marked // _WORD_BITS + 1, minlength=_words(rows))
     return torch.from_numpy(counts.cumsum(dtype=np.int32)).view(-1, 1)
+
+
+def last_in_runs(marked: Integers, rows: int, run_rows: int, reverse: bool) -> tuple[Tensor, int]:
+    """In the order of the scan: each run's last marked row, or else its first row, and how many
+    rows of the runs come before those."""
+    tops = np.arange(0, rows, run_rows)
+    firsts = np.minimum(tops + run_rows, rows) - 1 if reverse else tops
+    lasts = firsts.copy()
+    (np.minimum if reverse else np.maximum).at(lasts, marked // run_rows, marked)
+    return torch.from_numpy(lasts), int(np.abs(lasts - firsts).sum())

@@ -4,6 +4,8 @@
 #include "scan_floats.glsl"
 
 #define GATED
+layout(constant_id = 5) const bool SHARES_GATES = false;
+layout(constant_id = 6) const bool HAS_INITIAL = false;
 
 Value identity() { return 0; }
 

@@ -4,7 +4,7 @@
 #include "scan_floats.glsl"
 
 const uint SUM = 0, PROD = 1, MAX = 2, MIN = 3, LOGSUMEXP = 4;
-layout(constant_id = 4) const uint OP = SUM;
+layout(constant_id = 5) const uint OP = SUM;
 
 Value identity() {
   if (OP == SUM) return 0;

@@ -1,9 +1,6 @@
 // The scans' floating-point elements, which are carried in float32 whatever they are stored in.
 #define Value float
-
-struct Quad {
-  Value at[4];
-};
+#define Quad vec4
 
 const float INFINITY = uintBitsToFloat(0x7F800000u);
 
@@ -11,14 +8,9 @@ const float INFINITY = uintBitsToFloat(0x7F800000u);
 bool is_nan(float value) { return (floatBitsToUint(value) & 0x7FFFFFFFu) > 0x7F800000u; }
 bool is_infinite(float value) { return (floatBitsToUint(value) & 0x7FFFFFFFu) == 0x7F800000u; }
 
-Quad read_quad(Address data, uint quad) {
-  const vec4 values = load_quad(TYPE, data, quad);
-  return Quad(Value[](values.x, values.y, values.z, values.w));
-}
+Quad read_quad(Address data, uint quad) { return load_quad(TYPE, data, quad); }
 
-void write_quad(Address data, uint quad, Quad values) {
-  store_quad(TYPE, data, quad, vec4(values.at[0], values.at[1], values.at[2], values.at[3]));
-}
+void write_quad(Address data, uint quad, Quad values) { store_quad(TYPE, data, quad, values); }
 
 float read_element(Address data, uint place) {
   if (TYPE == FLOAT32) return Floats(data).at[place];

@@ -4,22 +4,19 @@
 #include "common.glsl"
 
 #define Value uvec2
+#define Quad uvec2[4]
 
 const uint SUM = 0, PROD = 1, MAX = 2, MIN = 3;
-layout(constant_id = 4) const uint OP = SUM;
-
-struct Quad {
-  Value at[4];
-};
+layout(constant_id = 5) const uint OP = SUM;
 
 Quad read_quad(Address data, uint quad) {
   const uvec4 first = Bytes16(data).at[2 * quad], second = Bytes16(data).at[2 * quad + 1];
-  return Quad(Value[](first.xy, first.zw, second.xy, second.zw));
+  return Quad(first.xy, first.zw, second.xy, second.zw);
 }
 
 void write_quad(Address data, uint quad, Quad values) {
-  Bytes16(data).at[2 * quad] = uvec4(values.at[0], values.at[1]);
-  Bytes16(data).at[2 * quad + 1] = uvec4(values.at[2], values.at[3]);
+  Bytes16(data).at[2 * quad] = uvec4(values[0], values[1]);
+  Bytes16(data).at[2 * quad + 1] = uvec4(values[2], values[3]);
 }
 
 Value read_carried(Address data, uint place) { return Bytes8(data).at[place]; }

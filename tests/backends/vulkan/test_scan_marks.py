@@ -23,3 +23,10 @@ def test_any_rows_get_their_restarts_and_states(sizes, batches, reverse, data):
     expected = [(row - begin, state) for row, state in everywhere if begin <= row < end]
     restarts = scan_marks.Segmentation(ptr, batches, reverse).within(slice(begin, end))
     assert list(zip(*restarts, strict=True)) == expected
+
+
+def test_rows_before_a_runs_last_restart_are_spared():
+    marked = np.array([1, 3, 8, 9])
+    for reverse, expected in [(False, ([3, 4, 9], 4)), (True, ([1, 7, 8], 4))]:
+        lasts, spared = scan_marks.last_in_runs(marked, 11, 4, reverse)
+        assert (lasts.tolist(), spared) == expected

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from opsdispatch import explain, linear_scan, scan
-from opsdispatch.backends.vulkan import probe
+from opsdispatch.backends.vulkan import probe, scan_tiling
 from opsdispatch.bench import vulkan_scans
 from opsdispatch.bench.scan_inputs import Inputs, skewed
 from opsdispatch.conformance import Status, cases, run_case, targets
@@ -54,19 +54,24 @@ def spy(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("op", "dtype"),
-    [(op, dtype) for op in OPS for dtype in (torch.float32, torch.float16, torch.bfloat16)]
-    + [("scan", torch.int64)],
-    ids=str,
+    ("op", "dtype"), [*((op, torch.float32) for op in OPS), ("scan", torch.int64)], ids=str
 )
 def test_kernel_passes_every_case(adapter, op, dtype):
     require_passes(op, dtype)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("op", OPS)
+def test_halves_are_read_written_and_carried_in_float32(adapter, op, dtype):
+    """The rest is float32's code, and each further pipeline takes lavapipe a second to compile."""
+    prefixes = "same_sign", "batches-3-sum", "batches-6-initial", "non_finite-3-sum"
+    require_passes(op, dtype, prefixes)
+
+
 @pytest.mark.parametrize("route", ["imported", "staged", "transferred"])
 @pytest.mark.parametrize(
     ("op", "dtype"),
-    [("scan", torch.int64), ("scan", torch.float16), ("linear_scan", torch.float32)],
+    [("scan", torch.int64), ("linear_scan", torch.float32)],
     ids=str,
 )
 def test_the_carry_passes_from_piece_to_piece(
@@ -93,14 +98,21 @@ def test_no_buffer_exceeds_the_limit_of_the_device(gpu, pretend, spy, op):
     assert {buffer.size for buffer in buffers} == {limit}
 
 
-@pytest.mark.parametrize(("op", "dtype"), [("scan", torch.int64), ("linear_scan", torch.float32)])
-def test_the_least_device_that_vulkan_allows(adapter, gpu, spy, monkeypatch, op, dtype):
-    least = dataclasses.replace(adapter, max_threads=128, shared_bytes=16 << 10)
-    monkeypatch.setattr(probe, "adapters", lambda: (least,))
-    passes = importlib.import_module("opsdispatch.backends.vulkan.scan_passes").Passes
-    variants = spy(passes, "variants")
-    require_passes(op, dtype, ("widths", "long-") if op == "scan" else ("widths", "heads", "hub"))
-    assert {variant.constants[0] for built in variants for variant in built} == {128}
+@pytest.mark.parametrize("shape", ["runs", "tall_tiles", "usual"])
+@pytest.mark.parametrize("op", OPS)
+def test_the_tilings_of_large_inputs(adapter, spy, monkeypatch, op, shape):
+    """Small workgroups bring them within reach of small inputs."""
+    monkeypatch.setattr(scan_tiling, "THREADS", 32)
+    monkeypatch.setitem(scan_tiling.ITEMS, torch.float32, 3)
+    monkeypatch.setattr(scan_tiling, "MOST_THREADS", 512 if shape == "tall_tiles" else 32)
+    monkeypatch.setattr(scan_tiling, "LEAST_GROUPS", 1 if shape == "runs" else 1 << 30)
+    tilings = spy(scan_tiling.Tiler, "choose")
+    prefixes = "mixed-33-sum", "mixed-33-initial", "long_batches", "tiny_segments-3", "decaying"
+    count = require_passes(op, torch.float32, prefixes)
+    assert any(each.run_tiles > 1 for each in tilings) == (shape == "runs")
+    assert any(each.threads > 32 for each in tilings) == (shape == "tall_tiles")
+    if shape == "usual":
+        assert len(tilings) > 2 * 2 * count  # each case runs twice, and some have three levels
 
 
 def test_overflowing_gates_do_not_spoil_a_state_of_zero(on_vulkan):

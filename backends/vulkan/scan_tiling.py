@@ -1,0 +1,73 @@
+"""Divides a scan among workgroups; see kernels/scan_tile.glsl."""
+
+from typing import NamedTuple
+
+import torch
+
+from opsdispatch.backends.vulkan.adapter import Adapter
+from opsdispatch.backends.vulkan.variant import PLAIN_THREADS, ceil_div, padded
+
+THREADS = PLAIN_THREADS
+ITEMS = {torch.float32: 17, torch.int64: 9}
+MOST_THREADS = 512
+LEAST_GROUPS = 1024  # to fill a large GPU
+MOST_RUN_TILES = 8  # longer runs leave much of it idle at the end
+
+_STRIP_COLUMNS = 32  # a cache line of float32
+_QUAD = 4
+
+
+def is_padded(width: int) -> bool:
+    """Narrow rows are not, since that would multiply their bytes."""
+    return width > _STRIP_COLUMNS
+
+
+def pitch_of(width: int) -> int:
+    return padded(width) if is_padded(width) else width
+
+
+class Tiling(NamedTuple):
+    threads: int
+    items: int
+    columns: int
+    run_tiles: int = 1
+
+    @property
+    def teams(self) -> int:
+        teams = self.threads // self.columns
+        return teams - teams % _QUAD if self.columns % _QUAD else teams  # tiles start at quads
+
+    @property
+    def run_rows(self) -> int:
+        return self.teams * self.items * self.run_tiles
+
+
+class Tiler:
+    """On an H100 a dispatch takes as long as copying 10 MB, so this tries to need only three."""
+
+    def __init__(self, adapter: Adapter, carried: torch.dtype) -> None:
+        self._items = ITEMS[carried]
+        shared_bytes = self._items * carried.itemsize + 2 * (carried.itemsize + 8)  # `joined` too
+        most = min(MOST_THREADS, adapter.max_threads, adapter.shared_bytes // shared_bytes)
+        self._most_threads = 1 << (most.bit_length() - 1)
+
+    def usual(self, width: int) -> Tiling:
+        return Tiling(THREADS, self._items, min(width, _STRIP_COLUMNS))
+
+    def _single_tiles(self, width: int) -> list[Tiling]:
+        """The shapes for a matrix that is one tile high, the lowest first."""
+        strips = [THREADS >> step for step in range((THREADS // _QUAD).bit_length())]
+        choices = [each for each in strips if each < 2 * width] if is_padded(width) else [width]
+        tallest = Tiling(self._most_threads, self._items, choices[-1])
+        return [*(Tiling(THREADS, self._items, columns) for columns in choices), tallest]
+
+    def choose(self, rows: int, width: int, may_be_tall: bool) -> Tiling:
+        """Tall tiles read memory badly, so they are for the effects, which lie in the cache."""
+        usual, singles = self.usual(width), self._single_tiles(width)
+        for single in singles:
+            if rows <= single.run_rows and (may_be_tall or single.run_rows <= usual.run_rows):
+                return single
+        run_tiles = ceil_div(ceil_div(rows, usual.run_rows), singles[-1].run_rows)
+        looping = usual._replace(run_tiles=run_tiles)
+        groups = ceil_div(rows, looping.run_rows) * ceil_div(width, usual.columns)
+        return looping if groups >= LEAST_GROUPS and run_tiles <= MOST_RUN_TILES else usual
