@@ -64,7 +64,7 @@ def test_kernel_passes_every_case(adapter, op, dtype):
 @pytest.mark.parametrize("op", OPS)
 def test_halves_are_read_written_and_carried_in_float32(adapter, op, dtype):
     """The rest is float32's code, and each further pipeline takes lavapipe a second to compile."""
-    prefixes = "same_sign", "batches-3-sum", "batches-6-initial", "non_finite-3-sum"
+    prefixes = "same_sign-1", "batches-3-sum", "batches-6-initial", "non_finite-3-sum"
     require_passes(op, dtype, prefixes)
 
 
