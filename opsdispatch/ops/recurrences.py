@@ -145,8 +145,11 @@ class _LinearDerivatives:
         return track.recur(a, torch.zeros_like(b) if d_b is None else d_b, d_initial)
 
 
-def _slopes(x: Tensor, op: str, exclusive: bool, track: _Track) -> tuple[Tensor, Tensor]:
-    """`a` and `c` such that the inclusive scan has `dy[t] = a[t] * dy[t - 1] + c[t] * dx[t]`."""
+def _slopes(x: Tensor, op: str, exclusive: bool, track: _Track) -> tuple[Tensor, ...]:
+    """`a` and `c` such that the inclusive scan has `dy[t] = a[t] * dy[t - 1] + c[t] * dx[t]`.
+
+    For a logsumexp, `x` and `-y` follow.
+    """
     x = x.to(sum_dtype(x.dtype))
     if exclusive:  # no result depends on a segment's last element, whatever it holds
         x = x.masked_fill(track.turned().begins(x), 1)
@@ -156,7 +159,7 @@ def _slopes(x: Tensor, op: str, exclusive: bool, track: _Track) -> tuple[Tensor,
         x = x.masked_fill(track.ptr[-1] != x.shape[1], 0)  # leftover results do not bound it
         y = track.scan(x, op)
         y, before = y.masked_fill(y == -math.inf, 0), track.delayed(y, -math.inf)
-        return (before - y).exp(), (x - y).exp()
+        return (before - y).exp(), (x - y).exp(), x, -y
     # As in `torch.cummax`, the latest of equals is the one that counts, and so is the latest NaN.
     counts = (x == track.scan(x.detach(), op)) | x.isnan()
     return (~counts).to(x.dtype), counts.to(x.dtype)
@@ -177,6 +180,24 @@ def _sum_runs(recur: Callable[[Tensor, Tensor], Tensor], a: Tensor, terms: Tenso
     )
 
 
+def _without_drift(
+    estimate: Tensor, terms: Tensor, inner: Tensor, outer: Tensor, track: _Track
+) -> Tensor:
+    """`estimate`, corrected to `exp(outer)` times the running sum of `terms * exp(inner)`.
+
+    A logsumexp's gates lie just below 1, and their rounding adds up along a segment. Log space has
+    no such drift, but no derivatives at a term of zero either, so those stay the estimate's.
+    """
+    if estimate.dtype == torch.float64:
+        return estimate
+    terms, inner, outer = terms.detach().to(estimate.dtype), inner.detach(), outer.detach()
+    positive, negative = (
+        (track.scan(part.clamp(min=0).log() + inner, "logsumexp") + outer).exp()
+        for part in (terms, -terms)
+    )
+    return estimate + (positive - negative - estimate.detach()).nan_to_num(0, 0, 0)
+
+
 class _ScanDerivatives:
     def unused(self, needs_grad: Needs) -> list[int]:
         return []
@@ -184,12 +205,16 @@ class _ScanDerivatives:
     def backward(self, args: Args, needs_grad: Needs, grad: Tensor) -> Args:
         x, ptr, op, exclusive, reverse, backend = args
         track = _Track(ptr, reverse, backend)
-        a, c = _slopes(x, op, exclusive, track)
+        a, c, *logs = _slopes(x, op, exclusive, track)
         grad = track.turned().delayed(grad, 0) if exclusive else grad
         if op in ("max", "min"):
             d_x = _sum_runs(track.recur_backwards, a, grad.to(a.dtype)).masked_fill(c == 0, 0)
         else:
-            d_x = track.recur_backwards(a, grad.to(a.dtype)) * c.conj()
+            carried = track.recur_backwards(a, grad.to(a.dtype))
+            # After a zero, the later factors may overflow to no effect.
+            d_x = carried.masked_fill((c == 0) & carried.isinf(), 0) * c.conj()
+        if logs:
+            d_x = _without_drift(d_x, grad, logs[1], logs[0], track.turned())
         if exclusive:
             d_x = d_x.masked_fill(track.turned().begins(x), 0)
         return [d_x.to(x.dtype)]
@@ -197,11 +222,13 @@ class _ScanDerivatives:
     def jvp(self, args: Args, d_x: Tensor, *_: None) -> Any:
         x, ptr, op, exclusive, reverse, backend = args
         track = _Track(ptr, reverse, backend)
-        a, c = _slopes(x, op, exclusive, track)
+        a, c, *logs = _slopes(x, op, exclusive, track)
         if op in ("max", "min"):
             d_y = _sum_runs(track.recur, a, d_x.to(a.dtype).masked_fill(c == 0, 0))
         else:
             d_y = track.recur(a, c * d_x)
+        if logs:
+            d_y = _without_drift(d_y, d_x, logs[0], logs[1], track)
         return (track.delayed(d_y, 0) if exclusive else d_y).to(x.dtype)
 
 

@@ -55,8 +55,7 @@ def scan(
     dim = _dimension("scan", "x", x, dim)
     rows = _as_rows(x.long() if is_integer else x, dim)
     offsets = read_ptr("scan", ptr, x, rows.shape[1])
-    if ptr is not None:
-        offsets = safe_ptr("scan:ptr", ptr, offsets, x, rows.shape[1])
+    offsets = safe_ptr("scan:ptr", ptr, offsets, x, rows.shape[1])
     out: Tensor = scan_operator(rows, offsets, op, bool(exclusive), bool(reverse), request)
     if is_integer and keeps_dtype and x.dtype != torch.int64:
         limits = (
@@ -107,9 +106,9 @@ def linear_scan(
                 f"linear_scan: initial must be {shape}, a state for each segment of b "
                 f"{list(b.shape)}, got {list(initial.shape)}"
             )
+        initial = initial.expand(shape) if is_tracing() else initial  # a check that is recorded
         initial = initial.reshape(initial.shape[0], rows.shape[0], rows.shape[2])
-    if ptr is not None:
-        offsets = safe_ptr("linear_scan:ptr", ptr, offsets, b, rows.shape[1])
+    offsets = safe_ptr("linear_scan:ptr", ptr, offsets, b, rows.shape[1])
     out: Tensor = linear_operator(gates, rows, initial, offsets, bool(reverse), request)
     return out.view(b.shape)
 

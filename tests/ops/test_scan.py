@@ -152,7 +152,7 @@ def test_backward_pass_is_a_few_scans_however_many_segments(device, op):
     x = torch.rand(600, 2, device=device, requires_grad=True)
     entries = explain(lambda: scan(x, list(range(0, 601, 3)), op=op).sum().backward())
     assert {entry.op for entry in entries} <= {"scan", "linear_scan"}
-    assert len(entries) == {"sum": 2, "max": 5, "min": 5}.get(op, 3)
+    assert len(entries) == {"sum": 2, "max": 5, "min": 5, "logsumexp": 5}.get(op, 3)
 
 
 @pytest.mark.parametrize(
@@ -172,3 +172,19 @@ def test_backward_pass_is_a_few_scans_however_many_segments(device, op):
 def test_bad_arguments_are_named(x, options, error, message):
     with pytest.raises(error, match=f"scan: .*{message}"):
         scan(x, **options)
+
+
+def test_logsumexp_derivatives_do_not_drift_along_a_segment(device):
+    x = (0.1 * torch.randn(1_000_000, device=device)).log_softmax(0).requires_grad_()
+    (gradient,) = torch.autograd.grad(scan(x, op="logsumexp")[-1], x)
+    torch.testing.assert_close(gradient.double(), x.double().softmax(0), rtol=5e-5, atol=0)
+    ones = torch.ones_like(x)
+    _, tangent = torch.func.jvp(lambda x: scan(x, op="logsumexp"), (x.detach(),), (ones,))
+    torch.testing.assert_close(tangent, ones, rtol=5e-5, atol=0)
+
+
+def test_prod_gradient_after_a_zero_survives_overflow(device):
+    x = torch.full((200,), 2.0, device=device)
+    x[0] = 0
+    (gradient,) = torch.autograd.grad(scan(x.requires_grad_(), op="prod").sum(), x)
+    assert gradient.tolist() == [float("inf"), *[0] * 199]
