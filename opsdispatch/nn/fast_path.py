@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._functorch import is_batchedtensor
 from torch.jit._trace import is_tracing
 from torch.nn import Module, Parameter
 from torch.nn.modules.module import (
@@ -13,9 +14,25 @@ from torch.nn.modules.module import (
     _global_forward_pre_hooks,
 )
 from torch_geometric import EdgeIndex, Index
-from torch_geometric.nn import MessagePassing
+from torch_geometric.nn import FastRGCNConv, HGTConv, MessagePassing, RGCNConv
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+
+
+def _steps(pyg_class: Any, *more: str) -> tuple[tuple[str, Any], ...]:
+    """The methods that a fused pass stands for, or None where one has been patched already."""
+    methods = {name: getattr(pyg_class, name) for name in ("message", "aggregate", "update", *more)}
+    return tuple(
+        (name, method if method.__module__.startswith("torch_geometric.") else None)
+        for name, method in methods.items()
+    )
+
+
+_STOCK_STEPS = {
+    "RGCNConv": _steps(RGCNConv),
+    "FastRGCNConv": _steps(FastRGCNConv),
+    "HGTConv": _steps(HGTConv, "_cat", "_construct_src_node_feat"),
+}
 
 
 def is_untouched(module: Any, *types: type) -> bool:
@@ -46,16 +63,21 @@ def passes_messages_plainly(layer: Any, pyg_class: Any) -> bool:
         and not (layer._propagate_forward_pre_hooks or layer._propagate_forward_hooks)
         and not (layer._message_forward_pre_hooks or layer._message_forward_hooks)
         and not (layer._aggregate_forward_pre_hooks or layer._aggregate_forward_hooks)
-        and cls.message is pyg_class.message
-        and cls.aggregate is pyg_class.aggregate
-        and cls.update is pyg_class.update
-        and not ("message" in own or "aggregate" in own or "update" in own)
+        and _runs_stock_steps(layer, pyg_class)
         and (
             _is_generated(propagate, cls)
             or propagate is MessagePassing.propagate
             or _is_generated(propagate, pyg_class)  # bound before `accelerate`
         )
     )
+
+
+def _runs_stock_steps(layer: Any, pyg_class: Any) -> bool:
+    cls, own = type(layer), layer.__dict__
+    for name, stock in _STOCK_STEPS[pyg_class.__name__]:
+        if name in own or getattr(cls, name) is not stock:
+            return False
+    return True
 
 
 def _is_generated(propagate: Any, cls: Any) -> bool:
@@ -77,6 +99,7 @@ def is_edge_index(value: Any, device: torch.device) -> bool:
     return (
         is_integer_tensor(value, 2)
         and not (is_tracing() or value.is_meta)
+        and (torch.compiler.is_compiling() or not is_batchedtensor(value))  # a graph for each
         and value.shape[0] == 2
         and value.device == device
     )

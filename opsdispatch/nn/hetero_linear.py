@@ -41,7 +41,12 @@ class HeteroLinear(torch_geometric.nn.HeteroLinear):
         if is_scripting():
             out: Tensor = torch.ops.opsdispatch.typed_matmul(x, type_vec, self.weight, self.bias)
         else:
-            out = typed_matmul(x, type_vec, self.weight, self.bias)
+            weight = self.weight
+            if not is_tracing() and x.shape[1] != weight.shape[1]:
+                raise ValueError(
+                    f"HeteroLinear: x must have {weight.shape[1]} features, got {x.shape[1]}"
+                )
+            out = typed_matmul(x, type_vec, weight, self.bias)
         return out.to(x.dtype)  # as PyG's does under autocast
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:

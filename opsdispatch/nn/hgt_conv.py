@@ -71,8 +71,6 @@ class HGTConv(torch_geometric.nn.HGTConv):
             len(edge_index_dict) > 0
             and self.flow == "source_to_target"
             and fast_path.passes_messages_plainly(self, _PygConv)
-            and type(self)._cat is _PygConv._cat
-            and type(self)._construct_src_node_feat is _PygConv._construct_src_node_feat
             and fast_path.is_untouched(self.aggr_module, SumAggregation)
         ):
             return False

@@ -9,11 +9,14 @@ from opsdispatch.dispatch import requested_backend
 from opsdispatch.ops import arguments, segment_sum
 from opsdispatch.ops.gather import weighted_sum
 from opsdispatch.ops.pairs import Pairs, find_pairs
+from opsdispatch.ops.plans import check_index
 from opsdispatch.ops.products import checked_product
 from opsdispatch.plugin import sum_dtype
 
 
-def plan(layer: Any, sources: Tensor, targets: int, edge_index: Tensor, edge_type: Tensor) -> Pairs:
+def plan(
+    layer: Any, sources: Tensor, targets: int, weight: Tensor, edge_index: Tensor, edge_type: Tensor
+) -> Pairs:
     """The (relation, target) pairs. `sources` holds features, or ids for a featureless layer."""
     arguments.begin_call()
     forwards = layer.flow == "source_to_target"
@@ -26,7 +29,7 @@ def plan(layer: Any, sources: Tensor, targets: int, edge_index: Tensor, edge_typ
         nodes=nodes,
         spans=[0, nodes[0], 0, nodes[1]],
         near_row=1 if forwards else 0,
-        dtype=sum_dtype((sources if sources.is_floating_point() else layer.weight).dtype),
+        dtype=sum_dtype((sources if sources.is_floating_point() else weight).dtype),
     )
 
 
@@ -70,8 +73,10 @@ def multiply_pairs(rows: Tensor, weight: Tensor, pairs: Pairs, backend: str) -> 
 
 def _look_up(ids: Tensor, weight: Tensor, pairs: Pairs, scale: Tensor | None) -> Tensor:
     known = weight.shape[1]
-    ids = ids[pairs.edge_far].long()
-    ids = torch.where(ids < 0, ids + known, ids)  # as indexing does
+    ids = torch.where((ids < 0) & (ids >= -known), ids.long() + known, ids)  # as indexing does
+    whole = torch.arange(2, device=ids.device) * ids.shape[0]
+    check_index(ids, whole, known, "RGCNConv:x")  # for its message; the sum checks again
+    ids = ids[pairs.edge_far]
     rows = ids + known * pairs.pair_type[pairs.edge_pair]
     # An id that is out of range must not pass for one of the next relation.
     rows = torch.where((ids < 0) | (ids >= known), -1, rows)

@@ -1,6 +1,7 @@
 """`RGCNConv` and `FastRGCNConv`: which calls take the fused path, and PyG's own for the rest."""
 
 import contextlib
+import threading
 from collections.abc import Iterator
 from types import FunctionType
 from typing import Any, Optional, Union
@@ -88,7 +89,9 @@ def _forward(
 ) -> Tensor:
     sources, targets = x if isinstance(x, tuple) else (x, x)
     if sources is None:
-        sources = torch.arange(layer.in_channels_l, device=layer.weight.device)
+        # Not `layer.weight`, which would run a parametrization once more than PyG does.
+        device = (edge_index if isinstance(edge_index, Tensor) else layer.weight).device
+        sources = torch.arange(layer.in_channels_l, device=device)
         targets = targets if isinstance(x, tuple) else sources
     _check(layer, edge_index, edge_type, edge_weight)
     mean = _is_mean(layer, pyg_class)
@@ -104,12 +107,13 @@ def _forward(
     if pyg_class is _PygFastConv and not sources.is_floating_point():
         sources = torch.arange(sources.shape[0], device=sources.device)  # it ignores the ids
     edges = fast_path.unwrapped(edge_index), fast_path.unwrapped(edge_type)
-    pairs = relational.plan(layer, sources, targets.shape[0], *edges)
     weight, root, bias = relational.relation_weights(layer), layer.root, layer.bias
+    pairs = relational.plan(layer, sources, targets.shape[0], weight, *edges)
     # PyG's RGCNConv sums into zeros of the default dtype.
     floor = torch.get_default_dtype() if pyg_class is _PygConv else weight.dtype
-    operands = sources, weight, targets, root, bias
-    if edge_weight is None and floor.itemsize <= weight.dtype.itemsize and can_fuse(*operands):
+    operands = sources, weight, root, bias
+    is_plain = edge_weight is None and sources is targets
+    if is_plain and floor.itemsize <= weight.dtype.itemsize and can_fuse(*operands):
         fused: Tensor = Convolution.apply(*operands, pairs, mean, requested_backend(None))
         return fused
 
@@ -158,9 +162,9 @@ def _is_mean(layer: Any, pyg_class: Any) -> bool | None:
 def _suits(layer: Any, sources: Any, targets: Any, edge_index: Any, edge_type: Any) -> bool:
     """Whether the inputs are of the plain kinds. PyG has its own results or errors for the rest."""
     if not (
-        fast_path.is_edge_index(edge_index, layer.weight.device)
-        and fast_path.is_dense(sources)
+        fast_path.is_dense(sources)
         and fast_path.is_dense(targets)
+        and fast_path.is_edge_index(edge_index, sources.device)
     ):
         return False
     if sources.is_floating_point():
@@ -173,7 +177,7 @@ def _suits(layer: Any, sources: Any, targets: Any, edge_index: Any, edge_type: A
         plain
         and (layer.flow == "source_to_target" or sources is targets)
         and fast_path.is_integer_tensor(edge_type, 1)
-        and sources.device == edge_type.device == edge_index.device
+        and sources.device == edge_type.device
     )
 
 
@@ -191,15 +195,19 @@ def _a_source_for_each_edge(
     return (messages, targets), torch.stack([torch.arange(ends.shape[0], device=ends.device), ends])
 
 
+_pyg_lib_lock = threading.RLock()
+
+
 @contextlib.contextmanager
 def _without_pyg_lib() -> Iterator[None]:
     """On pyg-lib, PyG aggregates over all relations at once, which is wrong for all but the sum."""
-    if not torch_geometric.typing.WITH_SEGMM:
+    if not torch_geometric.typing.WITH_SEGMM or torch.compiler.is_compiling():
         yield
         return
-    setting = torch_geometric.backend.use_segment_matmul
-    torch_geometric.backend.use_segment_matmul = False
-    try:
-        yield
-    finally:
-        torch_geometric.backend.use_segment_matmul = setting
+    with _pyg_lib_lock:  # the setting is the whole process's
+        setting = torch_geometric.backend.use_segment_matmul
+        torch_geometric.backend.use_segment_matmul = False
+        try:
+            yield
+        finally:
+            torch_geometric.backend.use_segment_matmul = setting

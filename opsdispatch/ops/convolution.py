@@ -15,89 +15,78 @@ from opsdispatch.ops.operator import is_plain_eager
 from opsdispatch.ops.pairs import Pairs
 
 
-def can_fuse(
-    sources: Tensor, weight: Tensor, targets: Tensor, root: Tensor | None, bias: Tensor | None
-) -> bool:
-    """Whether no cast, broadcast or transform would come between the steps."""
-    if not is_plain_eager(sources, weight, targets, root, bias) or autocast_dtype(sources):
+def can_fuse(x: Tensor, weight: Tensor, root: Tensor | None, bias: Tensor | None) -> bool:
+    """Whether no cast or transform would come between the steps.
+
+    The node keeps `x`, which nobody may then change, so the root's gradient must need it anyway.
+    """
+    if root is None or (torch.is_grad_enabled() and not root.requires_grad):
         return False
-    kind = sources.dtype, sources.device
-    for tensor in weight, targets, root, bias:
-        if tensor is not None and (tensor.dtype, tensor.device) != kind:
+    if not is_plain_eager(x, weight, root, bias) or autocast_dtype(x):
+        return False
+    for tensor in weight, root, bias:
+        if tensor is not None and (tensor.dtype, tensor.device) != (x.dtype, x.device):
             return False
-    return sources.dim() == targets.dim() == 2 and weight.dim() == 3
+    return weight.dim() == 3
 
 
 class Convolution(torch.autograd.Function):
-    """The sum of each target's pairs' `sums @ weight[type]`, plus `targets @ root + bias`."""
+    """The sum of each target's pairs' `sums @ weight[type]`, plus `x @ root + bias`."""
 
     @staticmethod
     def forward(
         ctx: Any,
-        sources: Tensor,
+        x: Tensor,
         weight: Tensor,
-        targets: Tensor,
-        root: Tensor | None,
+        root: Tensor,
         bias: Tensor | None,
         pairs: Pairs,
         mean: bool,
         backend: str,
     ) -> Tensor:
-        sums = _pair_sums(gather.run_sum, sources, pairs, mean, backend)
+        sums = _pair_sums(gather.run_sum, x, pairs, mean, backend)
         products.guard_product(sums, weight, None, pairs.type_ptr, None, backend)
         messages = products.run_product(sums, weight, None, pairs.type_ptr, None, backend)
         out = gather.run_sum(messages, None, None, 0, backend, pairs.near_ptr, pairs.near_pairs)
-        if root is not None:
-            out.addmm_(targets, root)
+        out.addmm_(x, root)
         if bias is not None:
             out.add_(bias)
-        ctx.save_for_backward(sources, weight, targets, root, sums)
-        ctx.constants = pairs, mean, backend, targets is sources
+        ctx.save_for_backward(x, weight, root, sums)
+        ctx.constants = pairs, mean, backend
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        sources, weight, targets, root, sums = ctx.saved_tensors
+        x, weight, root, sums = ctx.saved_tensors
         ctx.maybe_clear_saved_tensors()
-        pairs, mean, backend, same_nodes = ctx.constants
-        for_sources, for_weight, for_targets, for_root, for_bias = ctx.needs_input_grad[:5]
+        pairs, mean, backend = ctx.constants
+        for_x, for_weight, for_root, for_bias = ctx.needs_input_grad[:4]
         add: Any = gather.run_sum
         product: Any = products.run_product
         outer: Any = products.run_outer
         if torch.is_grad_enabled() or not is_plain_eager(grad):  # this pass has derivatives too
             add, product, outer = gather.sum_operator, products.product, products.outer
-            sums = _pair_sums(add, sources, pairs, mean, backend)
+            sums = _pair_sums(add, x, pairs, mean, backend)
 
         grad = grad.contiguous()
-        d_sources = d_weight = d_targets = None
-        if for_sources or for_weight:
+        d_x = d_weight = None
+        if for_x or for_weight:
             d_pairs = add(grad, None, None, grad.shape[0], backend, *pairs.near_to_pairs())
         if for_weight:
             d_weight, _ = outer(sums, d_pairs, pairs.type_ptr, None, False, backend)
         del sums
-        if for_sources:
+        if for_x:
             d_pairs = product(d_pairs, weight.mT, None, pairs.type_ptr, None, backend)
             share, links = (
                 pairs.far_share if mean else None,
                 gather.Links(pairs.far_ptr, pairs.far_pairs),
             )
-            d_sources = add(d_pairs, share, None, d_pairs.shape[0], backend, *links)
-        if root is not None and for_targets:
-            if same_nodes and d_sources is not None:
-                d_sources.addmm_(grad, root.T)
-            else:
-                d_targets = grad @ root.T
-        d_root = targets.T @ grad if for_root else None
-        return (
-            d_sources,
-            d_weight,
-            d_targets,
-            d_root,
-            grad.sum(0) if for_bias else None,
-            *[None] * 3,
-        )
+            d_x = add(d_pairs, share, None, d_pairs.shape[0], backend, *links)
+            d_x.addmm_(grad, root.T)
+        d_root, d_bias = x.T @ grad if for_root else None, grad.sum(0) if for_bias else None
+        return d_x, d_weight, d_root, d_bias, None, None, None
 
 
-def _pair_sums(add: Any, sources: Tensor, pairs: Pairs, mean: bool, backend: str) -> Any:
+def _pair_sums(add: Any, x: Tensor, pairs: Pairs, mean: bool, backend: str) -> Any:
     share = pairs.edge_share if mean else None
-    return add(sources, share, None, sources.shape[0], backend, *pairs.far_to_pairs())
+    return add(x, share, None, x.shape[0], backend, *pairs.far_to_pairs())

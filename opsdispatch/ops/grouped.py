@@ -3,7 +3,6 @@
 The operators take their operands as one list: all of the first kind, then all of the next.
 """
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from torch import Tensor
 from opsdispatch.dispatch import Choice, record, requested_backend, select
 from opsdispatch.dispatch.registry import once_for_each_group
 from opsdispatch.ops import arguments, products
-from opsdispatch.ops.operator import Args, Needs, add_terms, define
+from opsdispatch.ops.operator import Args, Needs, add_terms, define, is_plain_eager
 from opsdispatch.ops.plans import on_device
 
 Tensors = Sequence[Tensor]
@@ -54,7 +53,12 @@ def grouped_matmul(
         operands += [other.new_zeros(other.shape[-1:]) if b is None else b for b, other in pairs]
     if (dtype := arguments.autocast_dtype(inputs[0])) is not None:
         operands = [arguments.autocast(operand, dtype) for operand in operands]
-    return list(_product(operands, len(inputs), request))
+    outs, groups = list(_product(operands, len(inputs), request)), len(inputs)
+    if is_plain_eager() and outs[0].requires_grad:  # one node makes them all, frozen ones too
+        for group in range(groups):
+            if not any(operand.requires_grad for operand in operands[group::groups]):
+                outs[group] = outs[group].detach()
+    return outs
 
 
 def _product(operands: Tensors, groups: int, backend: str) -> list[Tensor]:
@@ -250,9 +254,7 @@ class _ProductDerivatives:
     def unused(self, needs_grad: Needs) -> list[int]:
         groups = (len(needs_grad) - 2) // self._operands_per_group
         for_inputs, for_others, for_biases = _split(needs_grad[:-2], groups)
-        # The outer product gives a bias its gradient, and so reads the inputs.
-        for_outer = list(map(operator.or_, for_others, for_biases)) or for_others
-        read = (*for_outer, *for_inputs, *[False] * len(for_biases))
+        read = (*for_others, *for_inputs, *[False] * len(for_biases))
         return [position for position, is_read in enumerate(read) if not is_read]
 
     def backward(self, args: Args, needs_grad: Needs, *grads: Tensor | None) -> Args:
@@ -267,8 +269,10 @@ class _ProductDerivatives:
             grad = grad.contiguous()
             if for_inputs[group]:
                 by_others[group] = grad, others[group].mH
-            if for_others[group] or (biases and for_biases[group]):
+            if for_others[group]:
                 by_inputs[group] = inputs[group].conj(), grad
+            elif biases and for_biases[group]:
+                by_inputs[group] = grad[:, :0], grad
         d_weights = _outers(by_inputs, any(for_biases), backend)
         return [*_products(by_others, backend), *d_weights][: len(operands)]
 

@@ -4,6 +4,7 @@ A tensor's identity and version only say which plan is worth comparing with. The
 since NumPy and `.data` can write to a tensor without a trace.
 """
 
+import os
 import threading
 import weakref
 from collections.abc import Hashable, Sequence
@@ -60,3 +61,8 @@ def keep(tensors: Sequence[Tensor], key: Hashable, contents: Tensor, plan: Any) 
         entries[slot] = _Entry(_versions(tensors), contents, plan, watchers)
         for oldest in list(entries)[:-_MAX_PLANS]:
             entries.pop(oldest, None)
+
+
+if hasattr(os, "register_at_fork"):
+    # In place, since the watchers hold this very lock.
+    os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]

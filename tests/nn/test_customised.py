@@ -234,3 +234,19 @@ def test_a_changed_aggregation(case, assert_same, name, change):
     for layer in c.ours, c.theirs:
         CHANGES[change](layer, "aggr_module")
     assert_same(c.ours, c.theirs, *c.inputs, fused=False)
+
+
+@convs
+def test_patch_on_pygs_own_class(case, assert_same, name, monkeypatch):
+    c, pyg_class = case(), getattr(pyg, name)
+    monkeypatch.setattr(pyg_class, "update", lambda self, inputs: 2 * inputs)
+    assert_same(c.ours, c.theirs, *c.inputs, fused=False)
+
+
+def test_random_parametrization_runs_once(twins, graph):
+    outs, inputs = [], graph()
+    for layer in twins("RGCNConv", 16, 4, 4):
+        parametrize.register_parametrization(layer, "weight", torch.nn.Dropout(0.5))
+        torch.manual_seed(1)
+        outs.append(layer(*inputs))
+    torch.testing.assert_close(*outs)

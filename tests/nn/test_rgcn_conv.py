@@ -100,7 +100,7 @@ def test_featureless_blocks_are_refused(twins, graph, name):
 
 def test_an_id_out_of_range_is_not_taken_from_the_next_relation():
     layer, edges = RGCNConv(2, 1, 2, root_weight=False), torch.tensor([[0], [1]])
-    with pytest.raises(ValueError, match="index"):
+    with pytest.raises(ValueError, match=r"x\[0\] is 2"):
         layer(torch.tensor([2, 0]), edges, torch.tensor([0]))
 
 
@@ -275,3 +275,21 @@ def test_the_same_bits_with_a_new_plan(device, twins, graph, outcome):
     (x, *edges), layer = graph(device, edges=3000), twins("RGCNConv", 16, 32, 4, device=device)[0]
     again = outcome(layer, x, *(each.clone() for each in edges))
     assert_close(outcome(layer, x, *edges), again, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_input_may_change_in_place_where_no_gradient_needs_it(device, frozen):
+    edges = torch.tensor([[0, 1], [1, 2]], device=device), torch.tensor([0, 1], device=device)
+    layer = opsdispatch.nn.RGCNConv(4, 4, 2, root_weight=frozen).to(device)
+    layer.requires_grad_(not frozen)
+    x = torch.randn(3, 4, device=device, requires_grad=True)
+    (expected,) = torch.autograd.grad((2 * x + layer(2 * x, *edges)).sum(), x)
+    h = 2 * x
+    h += layer(h, *edges)
+    torch.testing.assert_close(torch.autograd.grad(h.sum(), x)[0], expected)
+
+
+def test_id_out_of_range_is_named():
+    layer = opsdispatch.nn.RGCNConv(10, 4, 3, root_weight=False)
+    with pytest.raises(ValueError, match=r"x\[7\] is 10, .* less than 10"):
+        layer(torch.arange(10) + 3, torch.tensor([[0], [1]]), torch.tensor([0]))

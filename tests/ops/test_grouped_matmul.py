@@ -229,3 +229,12 @@ def test_compiles_once_for_all_row_counts(device):
         assert_close(ours, theirs)
         assert_close(gradients(ours, operands), gradients(theirs, operands))
     assert counter.frame_count == 1
+
+
+def test_frozen_group_stays_out_of_the_graph(device):
+    x, w = torch.ones(2, 3, device=device), torch.ones(3, 4, device=device)
+    bias = torch.zeros(4, device=device, requires_grad=True)
+    frozen, trained = grouped_matmul([x, x], [w, w], [None, bias])
+    assert not frozen.requires_grad
+    x.zero_()  # a bias's gradient does not need it
+    assert torch.autograd.grad(trained.sum(), bias)[0].tolist() == [2] * 4
