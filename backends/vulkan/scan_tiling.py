@@ -11,7 +11,7 @@ THREADS = PLAIN_THREADS
 ITEMS = {torch.float32: 17, torch.int64: 9}
 MOST_THREADS = 512
 LEAST_GROUPS = 1024  # to fill a large GPU
-MOST_RUN_TILES = 8  # longer runs leave much of it idle at the end
+MOST_RUN_TILES = 4  # longer runs leave much of it idle at the end
 
 _STRIP_COLUMNS = 32  # a cache line of float32
 _QUAD = 4
