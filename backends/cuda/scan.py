@@ -12,7 +12,6 @@ from opsdispatch.backends.cuda.tiling import ELEMENTS, VECTOR_BYTES, WARP_SIZE, 
 from opsdispatch.plugin import FLOAT_DTYPES, SCAN_OPS, Device, Kernel, Problem, Run, sum_dtype
 
 _ELEMENTS = {**ELEMENTS, torch.int64: "i64"}
-_RADIX = 16
 _LARGE_SHARED_BYTES = 150_000
 _LEAD_BYTES = 4 << 20
 
@@ -44,11 +43,16 @@ def _columns(width: int, vector: int) -> int:
     return ceil_div(ceil_div(width, ceil_div(width, WARP_SIZE)), vector) * vector
 
 
+def _radix_bits(groups_per_warp: int) -> int:
+    """Narrow tiles have threads to spare for a wider tree, which has fewer steps to wait for."""
+    return 6 if groups_per_warp >= 8 else 4
+
+
 def _build(problem: Problem, device: Device) -> Run:
     gpu, width, size = open_gpu(device.index), max(problem.n, 1), problem.dtype.itemsize
     op = next(iter(problem.flags & set(SCAN_OPS)), "linear")
     code, block = variant(problem.dtype, op, gpu.chip)
-    mark, scan = (gpu.function(code, name, "7Q3q4i4I2if") for name in ("mark_starts", "scan"))
+    mark, scan = (gpu.function(code, name, "7Q3q4i4I3if") for name in ("mark_starts", "scan"))
     gated = problem.op == "linear_scan"
     columns = _columns(width, VECTOR_BYTES // size)
     strips, groups_per_warp = ceil_div(width, columns), WARP_SIZE // columns
@@ -57,14 +61,21 @@ def _build(problem: Problem, device: Device) -> Run:
     node_words = columns * (1 + gated) * sum_dtype(problem.dtype).itemsize // 4
     shape = width, problem.heads, columns, groups_per_warp
     lead = _LEAD_BYTES // (shared_bytes * strips)
-    options = lead, "reverse" in problem.flags, "exclusive" in problem.flags, problem.leftover
+    radix_bits = _radix_bits(groups_per_warp)
+    options = (
+        lead,
+        radix_bits,
+        "reverse" in problem.flags,
+        "exclusive" in problem.flags,
+        problem.leftover,
+    )
 
     def launch(
         out: Tensor, gates: Tensor | None, values: Tensor, ptr: Tensor, initial: Tensor | None
     ) -> None:
         batches, length, _ = out.shape
         segments, tiles = ptr.shape[0] - 1, ceil_div(batches * length, height)
-        nodes, starts = tiles + tiles // (_RADIX - 1), batches * segments
+        nodes, starts = tiles + tiles // ((1 << radix_bits) - 1), batches * segments
         tree_words = strips * nodes * node_words
         mark_words = batches * length // 64 + 2 if starts > 1 else 0
         workspace = ptr.new_zeros(tree_words + mark_words)

@@ -23,6 +23,7 @@ struct Arguments {
   int columns, groups_per_warp;
   unsigned row_tiles, column_tiles, nodes;
   unsigned lead;  // how many row tiles ahead a block prefetches
+  int radix_bits;
   int reverse, exclusive;
   float leftover;
 
@@ -237,7 +238,7 @@ extern "C" __global__ __launch_bounds__(kThreads, MIN_BLOCKS) void scan(const __
 
   Stretch before, all;
   crew.join(walk.effect(has_marks), before, all);
-  const Tree tree = {crew, a.tree + i64(strip) * a.nodes * a.columns * Message::kWords, turn, a.row_tiles};
+  const Tree tree = {crew, a.tree + i64(strip) * a.nodes * a.columns * Message::kWords, turn, a.row_tiles, a.radix_bits};
   const Value carried = tree.exchange(all).then(before).value;
   if (crew.is_member()) walk.write(carried, has_marks);
   __syncthreads();

@@ -1,6 +1,6 @@
 // Gives a tile the effect of all tiles before it, in one pass and with the same bits on every run.
 //
-// Each tile publishes its own effect as a leaf of a tree, and the last of every 16 siblings publishes
+// Each tile publishes its own effect as a leaf of a tree, and the last of each set of siblings publishes
 // their parent. What comes before a tile is then its earlier siblings, those of its parent, and so on:
 // a fixed list of nodes, none more than a few steps from a leaf, however many tiles there are.
 #pragma once
@@ -8,7 +8,6 @@
 #include "scan_ops.cuh"
 
 constexpr int kThreads = THREADS, kWarps = kThreads / kWarpSize;
-constexpr int kRadixBits = 4, kRadix = 1 << kRadixBits;
 
 // The threads stand in groups of one for each column, as many to a warp as fit. Lanes that are left
 // over only help with copying.
@@ -95,18 +94,22 @@ struct Tree {
   const Crew& crew;
   volatile u64* nodes;  // zero at first
   unsigned tile, tiles;
+  int radix_bits;
 
-  // A level of n nodes starts at n / 15, which leaves room for all the levels above it.
+  INLINE unsigned last_digit(unsigned number) const { return number & last_sibling(); }
+  INLINE unsigned last_sibling() const { return (1u << radix_bits) - 1; }
+
+  // A level of n nodes starts at n / (radix - 1), which leaves room for all the levels above it.
   INLINE volatile u64* node(int level, unsigned index) const {
-    const i64 place = i64(tiles >> (kRadixBits * level)) / (kRadix - 1) + index;
+    const i64 place = i64((tiles >> (radix_bits * level)) / last_sibling()) + index;
     return nodes + (place * crew.columns + crew.column) * Message::kWords;
   }
 
   // The earlier siblings of the tile's ancestors are as many as the digits of its number say.
   // This is the place-th of them, counting back from the ancestor on `level`.
   INLINE volatile u64* earlier_node(int level, int place) const {
-    unsigned ancestor = tile >> (kRadixBits * level);
-    for (; place >= ancestor % kRadix; ancestor >>= kRadixBits, ++level) place -= ancestor % kRadix;
+    unsigned ancestor = tile >> (radix_bits * level);
+    for (; place >= last_digit(ancestor); ancestor >>= radix_bits, ++level) place -= last_digit(ancestor);
     return node(level, ancestor - 1 - place);
   }
 
@@ -138,13 +141,13 @@ struct Tree {
   // Publishes what depends on this tile, and returns the effect of all those before it.
   INLINE Stretch exchange(Stretch effect) const {
     for (int level = 0;; ++level) {
-      const unsigned ancestor = tile >> (kRadixBits * level);
+      const unsigned ancestor = tile >> (radix_bits * level);
       if (crew.group == 0 && crew.is_member()) Message::send(node(level, ancestor), effect);
-      if (ancestor % kRadix != kRadix - 1) break;
-      if (!effect.restarts) effect = earlier(level, kRadix - 1).then(effect);
+      if (last_digit(ancestor) != last_sibling()) break;
+      if (!effect.restarts) effect = earlier(level, last_sibling()).then(effect);
     }
     int count = 0;
-    for (unsigned digits = tile; digits > 0; digits >>= kRadixBits) count += digits % kRadix;
+    for (unsigned digits = tile; digits > 0; digits >>= radix_bits) count += last_digit(digits);
     return earlier(0, count);
   }
 };
