@@ -154,7 +154,9 @@ def _slopes(x: Tensor, op: str, exclusive: bool, track: _Track) -> tuple[Tensor,
     if exclusive:  # no result depends on a segment's last element, whatever it holds
         x = x.masked_fill(track.turned().begins(x), 1)
     if op == "prod":
-        return x, track.scan(x, op, exclusive=True)
+        # As a recurrence, where a zero stays zero even if the later factors overflow.
+        ones_at_starts = track.begins(x).to(x.dtype).expand(x.shape)
+        return x, track.recur(track.delayed(x, 0), ones_at_starts)
     if op == "logsumexp":
         x = x.masked_fill(track.ptr[-1] != x.shape[1], 0)  # leftover results do not bound it
         y = track.scan(x, op)
