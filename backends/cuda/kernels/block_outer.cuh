@@ -1,8 +1,8 @@
 // One block's share of an outer product: a kHeight x kWidth tile of inputs^T x grads over a run of
 // rows, and the column sums of grads.
 //
-// A matrix of one piece is written straight to the output. The pieces of a longer one spread over the
-// chip and go to partial sums, which a second kernel adds in a fixed order.
+// A matrix of one piece is written straight to the output. The pieces of a longer one spread over
+// the chip and go to partial sums, which a second kernel adds in a fixed order.
 #pragma once
 
 #include "warp_gemm.cuh"
@@ -24,7 +24,9 @@ union OuterStorage {
 static_assert(sizeof(OuterStorage) == SHARED_BYTES);
 
 // With K = 0 there are still the column sums to make.
-INLINE unsigned count_tiles(int k, int n) { return max(ceil_div(k, kHeight), 1) * ceil_div(n, kWidth); }
+INLINE unsigned count_tiles(int k, int n) {
+  return max(ceil_div(k, kHeight), 1) * ceil_div(n, kWidth);
+}
 
 // A partial sum is k + 1 rows of n; the last row has the column sums.
 INLINE i64 partial_size(int k, int n) { return (i64(k) + 1) * n; }
@@ -123,8 +125,8 @@ struct BlockOuter {
 };
 
 // Adds consecutive partial sums into `out` and `sums`. This block is one of `blocks` that share it.
-INLINE void add_partials(T* out, T* sums, const Sum* __restrict__ partials, i64 pieces, int k, int n,
-                         i64 block, i64 blocks) {
+INLINE void add_partials(T* out, T* sums, const Sum* __restrict__ partials, i64 pieces, int k,
+                         int n, i64 block, i64 blocks) {
   constexpr int kElements = 4, kBatch = 8;  // loads in flight
   const i64 matrix_size = i64(k) * n, stride = partial_size(k, n);
   const i64 size = sums ? stride : matrix_size, block_size = kElements * blockDim.x;

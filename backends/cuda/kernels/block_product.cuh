@@ -1,7 +1,7 @@
 // One block's share of a product: a run of rows, times kWidth columns of one weight.
 //
-// The rows pass through the pipeline kHeight at a time, with no pause between tiles. Where all K rows
-// of the weight's columns fit in shared memory they are fetched once and stay there.
+// The rows pass through the pipeline kHeight at a time, with no pause between tiles. Where all K
+// rows of the weight's columns fit in shared memory they are fetched once and stay there.
 #pragma once
 
 #include "warp_gemm.cuh"
@@ -55,7 +55,8 @@ struct BlockProduct {
     if constexpr (kTransposed) {
       tile.fetch(to, weight, k, first_term, n - left, [&](int r) { return unsigned(left + r); });
     } else {
-      tile.fetch(to, weight, n, left, k - first_term, [&](int r) { return unsigned(first_term + r); });
+      tile.fetch(to, weight, n, left, k - first_term,
+                 [&](int r) { return unsigned(first_term + r); });
     }
   }
 
@@ -81,7 +82,8 @@ struct BlockProduct {
       input_tile.fetch(shared.inputs + stage * InputTile::kSize, inputs, k, next_chunk * kDepth,
                        rows - next_top, [&](int r) { return shared.rows[next_top + r]; });
       // Two stages cannot hide the way from device memory, so the next rows come as far as L2.
-      if (const int ahead = next_top + kHeight + threadIdx.x; kStages == 2 && threadIdx.x < kHeight && ahead < rows && k > 0) {
+      if (const int ahead = next_top + kHeight + threadIdx.x;
+          kStages == 2 && threadIdx.x < kHeight && ahead < rows && k > 0) {
         prefetch_to_l2(row_of(inputs, shared.rows[ahead], k) + next_chunk * kDepth);
       }
       if (!weight_stays || next_top == 0) {

@@ -56,8 +56,8 @@ INLINE i64 count_below(const Value* values, i64 length, i64 bound) {
   return low;
 }
 
-// The last index below `count` for which `holds` is true. It must be true for 0, and stay false once
-// it is false. A whole warp calls this, and probes 32 indices at a time.
+// The last index below `count` for which `holds` is true. It must be true for 0, and stay false
+// once it is false. A whole warp calls this, and probes 32 indices at a time.
 template <class Predicate>
 INLINE i64 find_last(i64 count, Predicate holds) {
   i64 first = 0;

@@ -1,5 +1,5 @@
-// Sums and dot products of gathered rows. A team of neighbouring lanes shares each row, a lane taking
-// kLength neighbouring columns.
+// Sums and dot products of gathered rows. A team of neighbouring lanes shares each row, a lane
+// taking kLength neighbouring columns.
 #include <cutlass/array.h>
 #include <cutlass/numeric_types.h>
 
@@ -31,9 +31,9 @@ struct Sums {
   }
 };
 
-// A segment of up to kChunk entries is one team's work. A longer one is cut at the multiples of kChunk:
-// the piece that starts at each multiple is one team's work too, and `finish_sums` adds those pieces
-// to the segment's head in a fixed order.
+// A segment of up to kChunk entries is one team's work. A longer one is cut at the multiples of
+// kChunk: the piece that starts at each multiple is one team's work too, and `finish_sums` adds
+// those pieces to the segment's head in a fixed order.
 struct SumArguments {
   T* out;
   const T* inputs;
@@ -49,10 +49,14 @@ struct SumArguments {
 
   INLINE int team() const { return threadIdx.x >> team_shift; }
   INLINE int teams() const { return kThreads >> team_shift; }
-  INLINE int first_vector() const { return (blockIdx.y << team_shift) + threadIdx.x % (1 << team_shift); }
+  INLINE int first_vector() const {
+    return (blockIdx.y << team_shift) + threadIdx.x % (1 << team_shift);
+  }
   INLINE int vector_step() const { return gridDim.y << team_shift; }
   INLINE int vectors() const { return width / kLength; }
-  INLINE T* output(i64 segment, int vector) const { return row_of(out, segment, width) + vector * kLength; }
+  INLINE T* output(i64 segment, int vector) const {
+    return row_of(out, segment, width) + vector * kLength;
+  }
   INLINE bool is_spoiled(i64 segment) const { return spoiled && spoiled[segment]; }
 
   // Entries begin, begin + step, ... below end, a few at a time to keep their loads in flight.
@@ -103,7 +107,8 @@ struct SumArguments {
     if (first_vector() == 0) owners[piece] = exists ? segment : -1;
     if (!exists) return;
     for (int vector = first_vector(); vector < vectors(); vector += vector_step()) {
-      partials[piece * vectors() + vector] = add_entries(begin, min(begin + kChunk, end), 1, vector);
+      partials[piece * vectors() + vector] =
+          add_entries(begin, min(begin + kChunk, end), 1, vector);
     }
   }
 };
@@ -163,14 +168,16 @@ struct DotArguments {
 
 // A team takes one head of one entry.
 extern "C" __global__ __launch_bounds__(kThreads) void dot_rows(const DotArguments a) {
-  const int team_size = 1 << a.team_shift, lane = threadIdx.x % team_size, depth = a.width / a.heads;
+  const int team_size = 1 << a.team_shift, lane = threadIdx.x % team_size,
+            depth = a.width / a.heads;
   const i64 task = (i64(blockIdx.x) * kThreads + threadIdx.x) >> a.team_shift;
   const i64 entry = task / a.heads;
   Sum sum = 0;
   if (entry < a.entries) {
     const int offset = (task - entry * a.heads) * depth;
     const T* left = row_of(a.left, a.left_index[entry], a.width) + offset;
-    const T* right = row_of(a.right, a.right_index ? a.right_index[entry] : entry, a.width) + offset;
+    const T* right =
+        row_of(a.right, a.right_index ? a.right_index[entry] : entry, a.width) + offset;
     for (int column = lane * kLength; column < depth; column += team_size * kLength) {
       const Vector x = *reinterpret_cast<const Vector*>(left + column);
       const Vector y = *reinterpret_cast<const Vector*>(right + column);

@@ -1,7 +1,9 @@
-// Cuts the segments into pieces of at most 2^shift rows, and finds a block's piece from `ptr` alone.
+// Cuts the segments into pieces of at most 2^shift rows, and finds a block's piece from `ptr`
+// alone.
 //
-// Segment s owns the slots from (ptr[s] >> shift) + s up to the next segment's. That is always enough
-// for its pieces, wastes at most one slot, and needs no prefix sum and no word from the host.
+// Segment s owns the slots from (ptr[s] >> shift) + s up to the next segment's. That is always
+// enough for its pieces, wastes at most one slot, and needs no prefix sum and no word from the
+// host.
 #pragma once
 
 #include "common.cuh"

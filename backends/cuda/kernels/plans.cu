@@ -102,11 +102,11 @@ struct GroupArguments {
   Reporter reporter;
 
   // Keys that are out of range share one more bin.
-  INLINE int bin_at(i64 i) const {
-    return min(u64(keys[i]), u64(segments));
-  }
+  INLINE int bin_at(i64 i) const { return min(u64(keys[i]), u64(segments)); }
 
-  INLINE i64 warp_begin() const { return (blockIdx.x * (blockDim.x / kWarpSize) + warp_id()) * span; }
+  INLINE i64 warp_begin() const {
+    return (blockIdx.x * (blockDim.x / kWarpSize) + warp_id()) * span;
+  }
 
   INLINE void count_span(int* counts) const {
     const i64 begin = warp_begin(), end = min(begin + span, length);
@@ -119,8 +119,8 @@ struct GroupArguments {
   }
 };
 
-// A stable counting sort, for as many bins as fit in shared memory. First each block counts its keys
-// into a row of the workspace; a grid of one block skips this.
+// A stable counting sort, for as many bins as fit in shared memory. First each block counts its
+// keys into a row of the workspace; a grid of one block skips this.
 extern "C" __global__ void count_keys(const GroupArguments a) {
   extern __shared__ int counts[];
   const int bins = a.segments + 1;

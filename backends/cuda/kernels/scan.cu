@@ -1,8 +1,8 @@
 // Segmented scans and linear recurrences down the rows of a matrix, in one pass over memory.
 //
-// A block copies a tile of rows x columns to shared memory, where each thread walks kItems rows of one
-// column twice: first for their effect, then, knowing all that came before, for the results. The tiles
-// take no notice of the segments, so the work is even whatever their sizes.
+// A block copies a tile of rows x columns to shared memory, where each thread walks kItems rows of
+// one column twice: first for their effect, then, knowing all that came before, for the results.
+// The tiles take no notice of the segments, so the work is even whatever their sizes.
 #include <cutlass/arch/memory_sm80.h>
 
 #include "scan_tree.cuh"
@@ -74,9 +74,11 @@ struct Tile {
         move_vector(i, corner + i);
       }
     } else if (has_aligned_rows(corner, a.width)) {
-      for_each<kVector>([&](int i, int r, int c) { move_vector(i, row_of(corner + c, unsigned(r), a.width)); });
+      for_each<kVector>(
+          [&](int i, int r, int c) { move_vector(i, row_of(corner + c, unsigned(r), a.width)); });
     } else {
-      for_each<1>([&](int i, int r, int c) { move_element(i, row_of(corner + c, unsigned(r), a.width)); });
+      for_each<1>(
+          [&](int i, int r, int c) { move_element(i, row_of(corner + c, unsigned(r), a.width)); });
     }
   }
 
@@ -90,9 +92,12 @@ struct Tile {
 
   INLINE void fetch(T* tile, const T* matrix) const {
     using cutlass::arch::CacheOperation;
-    copy(matrix,
-         [&](int i, const T* from) { cutlass::arch::cp_async<kVectorBytes, CacheOperation::Global>(tile + i, from); },
-         [&](int i, const T* from) { fetch_element(tile + i, from); });
+    copy(
+        matrix,
+        [&](int i, const T* from) {
+          cutlass::arch::cp_async<kVectorBytes, CacheOperation::Global>(tile + i, from);
+        },
+        [&](int i, const T* from) { fetch_element(tile + i, from); });
   }
 
   INLINE void fetch_gates(T* tile) const {
@@ -112,8 +117,12 @@ struct Tile {
   }
 
   INLINE void store(const T* tile) const {
-    copy(a.out, [&](int i, T* to) { *reinterpret_cast<uint4*>(to) = *reinterpret_cast<const uint4*>(tile + i); },
-         [&](int i, T* to) { *to = tile[i]; });
+    copy(
+        a.out,
+        [&](int i, T* to) {
+          *reinterpret_cast<uint4*>(to) = *reinterpret_cast<const uint4*>(tile + i);
+        },
+        [&](int i, T* to) { *to = tile[i]; });
   }
 };
 
@@ -142,7 +151,8 @@ struct Walk {
       const i64 row = a.reverse ? first_row - i : first_row + i, batch = row / a.length;
       if (batch < a.batches && column < a.width) {
         const i64 state = a.segment_at(row - batch * a.length) * a.batches + batch;
-        element.value = advance(Value(row_of(a.initial, state, a.width)[column]), element.gate, element.value);
+        element.value =
+            advance(Value(row_of(a.initial, state, a.width)[column]), element.gate, element.value);
       }
     }
     return element;
@@ -195,7 +205,8 @@ struct Walk {
   }
 };
 
-extern "C" __global__ __launch_bounds__(kThreads, MIN_BLOCKS) void scan(const __grid_constant__ Arguments a) {
+extern "C" __global__ __launch_bounds__(kThreads,
+                                        MIN_BLOCKS) void scan(const __grid_constant__ Arguments a) {
   extern __shared__ __align__(kVectorBytes) char shared_bytes[];
   T* const values = reinterpret_cast<T*>(shared_bytes);  // the gates follow
 
@@ -218,27 +229,31 @@ extern "C" __global__ __launch_bounds__(kThreads, MIN_BLOCKS) void scan(const __
     if (kGated && a.heads == a.width) later.prefetch(a.gates);
   }
 
-  const int lowest = crew.is_member() ? (a.reverse ? crew.groups() - 1 - crew.group : crew.group) * kItems : 0;
+  const int lowest =
+      crew.is_member() ? (a.reverse ? crew.groups() - 1 - crew.group : crew.group) * kItems : 0;
   const int first = a.reverse ? lowest + kItems - 1 : lowest;
   const u64 starts = a.starts_from(top + lowest + a.reverse);
-  const Walk walk = {a,
-                     values + first * a.columns + crew.column,
-                     top + first,
-                     tile.left + crew.column,
-                     a.reverse ? -a.columns : a.columns,
-                     a.reverse ? __brevll(starts) >> (64 - kItems) : starts & ((1ULL << kItems) - 1)};
+  const Walk walk = {
+      a,
+      values + first * a.columns + crew.column,
+      top + first,
+      tile.left + crew.column,
+      a.reverse ? -a.columns : a.columns,
+      a.reverse ? __brevll(starts) >> (64 - kItems) : starts & ((1ULL << kItems) - 1)};
   const bool has_marks = __any_sync(kAllLanes, walk.begins != 0);
   const bool bad_ptr = a.ptr[a.segments] != a.length;
   cutlass::arch::cp_async_wait<0>();
   __syncthreads();
   if (bad_ptr) {
-    tile.for_each<1>([&](int, int r, int c) { row_of(a.out, top + r, a.width)[tile.left + c] = T(a.leftover); });
+    tile.for_each<1>(
+        [&](int, int r, int c) { row_of(a.out, top + r, a.width)[tile.left + c] = T(a.leftover); });
     return;
   }
 
   Stretch before, all;
   crew.join(walk.effect(has_marks), before, all);
-  const Tree tree = {crew, a.tree + i64(strip) * a.nodes * a.columns * Message::kWords, turn, a.row_tiles, a.radix_bits};
+  const Tree tree = {crew, a.tree + i64(strip) * a.nodes * a.columns * Message::kWords, turn,
+                     a.row_tiles, a.radix_bits};
   const Value carried = tree.exchange(all).then(before).value;
   if (crew.is_member()) walk.write(carried, has_marks);
   __syncthreads();

@@ -1,8 +1,9 @@
 // Gives a tile the effect of all tiles before it, in one pass and with the same bits on every run.
 //
-// Each tile publishes its own effect as a leaf of a tree, and the last of each set of siblings publishes
-// their parent. What comes before a tile is then its earlier siblings, those of its parent, and so on:
-// a fixed list of nodes, none more than a few steps from a leaf, however many tiles there are.
+// Each tile publishes its own effect as a leaf of a tree, and the last of each set of siblings
+// publishes their parent. What comes before a tile is then its earlier siblings, those of its
+// parent, and so on: a fixed list of nodes, none more than a few steps from a leaf, however many
+// tiles there are.
 #pragma once
 
 #include "scan_ops.cuh"
@@ -13,7 +14,8 @@ constexpr int kThreads = THREADS, kWarps = kThreads / kWarpSize;
 // over only help with copying.
 struct Crew {
   int columns, groups_per_warp;
-  int warp = threadIdx.x / kWarpSize, place = lane_id() / columns, column = lane_id() - place * columns;
+  int warp = threadIdx.x / kWarpSize, place = lane_id() / columns,
+      column = lane_id() - place * columns;
   int group = warp * groups_per_warp + place;
 
   INLINE int groups() const { return kWarps * groups_per_warp; }
@@ -45,7 +47,8 @@ struct Crew {
     UNROLL
     for (int other = 0; other < kWarps; ++other) {
       if (other == warp) before = all;
-      all = all.then({values[other][column], kGated ? gates[kGated * other][column] : 1, restarts[other]});
+      all = all.then(
+          {values[other][column], kGated ? gates[kGated * other][column] : 1, restarts[other]});
     }
     if (place > 0) before = before.then(within_warp);
   }
@@ -67,7 +70,8 @@ struct Message {
     Payload payload;
     payload.fields[kFields - 1] = effect.gate, payload.fields[0] = effect.value;
     UNROLL
-    for (int i = 0; i < kWords; ++i) to[i] = u64(effect.restarts ? kRestarts : kReady) << 32 | payload.words[i];
+    for (int i = 0; i < kWords; ++i)
+      to[i] = u64(effect.restarts ? kRestarts : kReady) << 32 | payload.words[i];
   }
 
   INLINE void look(const volatile u64* from) {
@@ -86,7 +90,8 @@ struct Message {
     Payload payload;
     UNROLL
     for (int i = 0; i < kWords; ++i) payload.words[i] = words[i];
-    return {payload.fields[0], kGated ? payload.fields[kFields - 1] : 1, words[0] >> 32 == kRestarts};
+    return {payload.fields[0], kGated ? payload.fields[kFields - 1] : 1,
+            words[0] >> 32 == kRestarts};
   }
 };
 
@@ -109,7 +114,8 @@ struct Tree {
   // This is the place-th of them, counting back from the ancestor on `level`.
   INLINE volatile u64* earlier_node(int level, int place) const {
     unsigned ancestor = tile >> (radix_bits * level);
-    for (; place >= last_digit(ancestor); ancestor >>= radix_bits, ++level) place -= last_digit(ancestor);
+    for (; place >= last_digit(ancestor); ancestor >>= radix_bits, ++level)
+      place -= last_digit(ancestor);
     return node(level, ancestor - 1 - place);
   }
 
@@ -117,7 +123,8 @@ struct Tree {
   INLINE Stretch earlier(int level, int count) const {
     constexpr int kInFlight = 4 / Message::kFields;
     const int share = ceil_div(count, crew.groups());
-    const int first = crew.is_member() ? count - 1 - crew.group * share : -1, last = max(first - share, -1);
+    const int first = crew.is_member() ? count - 1 - crew.group * share : -1,
+              last = max(first - share, -1);
     Stretch joined, before, all;
     for (int place = first; place > last; place -= kInFlight) {
       volatile u64* from[kInFlight];

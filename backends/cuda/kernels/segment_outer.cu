@@ -43,8 +43,9 @@ extern "C" __global__ __launch_bounds__(kThreads, MIN_BLOCKS) void multiply(cons
   block.multiply();
 }
 
-// The blocks (x, *) stand on the (x + 1)-th multiple of 2^shift. Those that stand within a long segment
-// share out its elements, so a segment with more partials to add has more blocks to add them.
+// The blocks (x, *) stand on the (x + 1)-th multiple of 2^shift. Those that stand within a long
+// segment share out its elements, so a segment with more partials to add has more blocks to add
+// them.
 extern "C" __global__ void finish(const Arguments a) {
   const i64 multiple = i64(blockIdx.x + 1) << a.shift;
   const i64 segment = find_last(a.segments, [&](i64 s) { return a.ptr[s] < multiple; });

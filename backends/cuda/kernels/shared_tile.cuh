@@ -49,14 +49,16 @@ struct SharedTile {
   // Starts copying the columns from `left` on. Tile row r is the matrix's row source_row(r), which
   // all lanes call together. Rows from `rows` on, and columns past the matrix, read as zero.
   template <class SourceRow>
-  INLINE void fetch(T* tile, const T* matrix, int width, int left, int rows, SourceRow source_row) const {
+  INLINE void fetch(T* tile, const T* matrix, int width, int left, int rows,
+                    SourceRow source_row) const {
     const T* const from = matrix + (left + column);
     const int count = width - (left + column), own_rows = count > 0 ? rows - first_row : 0;
     if (has_aligned_rows(matrix, width)) {
       UNROLL
       for (int pass = 0; pass < kPasses; ++pass) {
         cutlass::arch::cp_async_zfill<kVectorBytes, cutlass::arch::CacheOperation::Global>(
-            own_vector(tile, pass), row_of(from, source_row(first_row + pass * kRowsPerPass), width),
+            own_vector(tile, pass),
+            row_of(from, source_row(first_row + pass * kRowsPerPass), width),
             pass * kRowsPerPass < own_rows);
       }
       return;

@@ -38,14 +38,17 @@ class WarpGemm {
     for (int i = 0; i < Fragment::kElements; ++i) {
       const unsigned rounded = (__float_as_uint(values[i]) + kHalfUnit) & kTf32Bits;
       big[i] = cutlass::tfloat32_t::bitcast(rounded);
-      small[i] = cutlass::tfloat32_t::bitcast(__float_as_uint(values[i] - __uint_as_float(rounded)));
+      small[i] =
+          cutlass::tfloat32_t::bitcast(__float_as_uint(values[i] - __uint_as_float(rounded)));
     }
   }
 
   static INLINE void add_split(WarpSums& sums, const T* left, const T* right) {
-    typename Instruction::FragmentA left_big[WarpSums::kPatchesDown], left_small[WarpSums::kPatchesDown];
+    typename Instruction::FragmentA left_big[WarpSums::kPatchesDown],
+        left_small[WarpSums::kPatchesDown];
     UNROLL
-    for (int m = 0; m < WarpSums::kPatchesDown; ++m) split(left + 4 * m, left_big[m], left_small[m]);
+    for (int m = 0; m < WarpSums::kPatchesDown; ++m)
+      split(left + 4 * m, left_big[m], left_small[m]);
     UNROLL
     for (int n = 0; n < WarpSums::kPatchesAcross; ++n) {
       typename Instruction::FragmentB right_big, right_small;

@@ -42,8 +42,8 @@ struct WarpSums {
     return __any_sync(kAllLanes, zero != 0);
   }
 
-  // Writes the first rows x columns sums, row r to row_start(r). Each band passes through the warp's
-  // `scratch`, so that the stores are whole rows. plain_sum(r, c) recomputes one sum.
+  // Writes the first rows x columns sums, row r to row_start(r). Each band passes through the
+  // warp's `scratch`, so that the stores are whole rows. plain_sum(r, c) recomputes one sum.
   template <class Out, class RowStart, class PlainSum>
   INLINE void store(Out* scratch, int rows, int columns, bool aligned, RowStart row_start,
                     PlainSum plain_sum) {
