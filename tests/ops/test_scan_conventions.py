@@ -201,7 +201,7 @@ def test_trace_survives_saving_and_other_widths(device):
         check_both_plans(loaded, device)
         x = torch.rand(5, 3, dtype=torch.float64, device=device)
         assert_close(loaded(x, ptr), Program()(x, ptr))
-        with pytest.raises(RuntimeError, match="a and initial must match b"):
+        with pytest.raises(RuntimeError, match="expanded size"):
             loaded(x, ptr[[0, 1, 3]])  # one segment fewer than there are initial states
 
 
