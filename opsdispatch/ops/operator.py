@@ -91,7 +91,7 @@ def define(
 
     def underneath(*args: Any) -> Any:
         """In plain eager code, with autograd seen to."""
-        if _are_plain(args):
+        if _are_plain(args) and not _profiling():  # a profile should name the operator
             return run(*args)
         with _below_autograd():
             return op(*args)
@@ -150,7 +150,7 @@ def is_plain_eager(*tensors: Tensor | None) -> bool:
 
 
 def _are_plain(args: Args) -> bool:
-    """Whether the dispatcher would pass the arguments to `run` untouched and unobserved."""
+    """Whether the dispatcher would pass the arguments to `run` untouched."""
     for arg in args:
         kind = type(arg)
         if kind in _PLAIN_TENSORS:
@@ -158,7 +158,7 @@ def _are_plain(args: Args) -> bool:
                 return False
         elif kind not in _CONSTANTS:
             return False
-    return not (_dispatch_modes() or _function_modes() or _profiling())
+    return not (_dispatch_modes() or _function_modes())
 
 
 def _differentiable(
