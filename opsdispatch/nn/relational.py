@@ -9,7 +9,7 @@ from opsdispatch.dispatch import requested_backend
 from opsdispatch.ops import arguments, segment_sum
 from opsdispatch.ops.gather import weighted_sum
 from opsdispatch.ops.pairs import Pairs, find_pairs
-from opsdispatch.ops.plans import check_index
+from opsdispatch.ops.plans import check_index, one_segment
 from opsdispatch.ops.products import checked_product
 from opsdispatch.plugin import sum_dtype
 
@@ -74,7 +74,7 @@ def multiply_pairs(rows: Tensor, weight: Tensor, pairs: Pairs, backend: str) -> 
 def _look_up(ids: Tensor, weight: Tensor, pairs: Pairs, scale: Tensor | None) -> Tensor:
     known = weight.shape[1]
     ids = torch.where((ids < 0) & (ids >= -known), ids.long() + known, ids)  # as indexing does
-    whole = torch.arange(2, device=ids.device) * ids.shape[0]
+    whole = one_segment(ids.shape[0], ids.device)
     check_index(ids, whole, known, "RGCNConv:x")  # for its message; the sum checks again
     ids = ids[pairs.edge_far]
     rows = ids + known * pairs.pair_type[pairs.edge_pair]

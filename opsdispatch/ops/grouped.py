@@ -13,7 +13,7 @@ from opsdispatch.dispatch import Choice, record, requested_backend, select
 from opsdispatch.dispatch.registry import once_for_each_group
 from opsdispatch.ops import arguments, products
 from opsdispatch.ops.operator import Args, Needs, add_terms, define, is_plain_eager
-from opsdispatch.ops.plans import on_device
+from opsdispatch.ops.plans import one_segment
 
 Tensors = Sequence[Tensor]
 
@@ -119,8 +119,8 @@ def _choose(backend: str, op: str, inputs: Tensors, matrices: Tensors, *flags: s
     return select(backend, op, inputs[0], k, n, rows, len(inputs), flags)
 
 
-def _one_segment(rows: Tensor) -> Tensor:
-    return on_device(torch.tensor([0, rows.shape[0]], device="cpu"), rows.device)
+def _whole(rows: Tensor) -> Tensor:
+    return one_segment(rows.shape[0], rows.device)
 
 
 def _by_layout(others: Tensors) -> tuple[list[int], list[int]]:
@@ -164,7 +164,7 @@ def _run_product(operands: Tensors, groups: int, backend: str) -> list[Tensor]:
                 choice.run(targets, lefts, rights, addends)
             continue
         for group in members:
-            bias, plan = biases[group][None] if biases else None, _one_segment(inputs[group])
+            bias, plan = biases[group][None] if biases else None, _whole(inputs[group])
             outs[group] = products.run_product(
                 inputs[group], others[group][None], bias, plan, None, backend
             )
@@ -188,7 +188,7 @@ def _run_outer(operands: Tensors, groups: int, with_sums: bool, backend: str) ->
             choice.run(outs, sums or None, inputs, grads)
         return results
     for group, (left, right) in enumerate(zip(inputs, grads, strict=True)):
-        out, total = products.run_outer(left, right, _one_segment(left), None, with_sums, backend)
+        out, total = products.run_outer(left, right, _whole(left), None, with_sums, backend)
         outs[group].copy_(out[0])
         if with_sums:
             sums[group].copy_(total[0])

@@ -6,7 +6,7 @@ from torch import Tensor
 from opsdispatch.dispatch import select
 from opsdispatch.dispatch.request import AUTO
 from opsdispatch.ops import bounds
-from opsdispatch.ops.operator import define
+from opsdispatch.ops.operator import define, is_recording
 
 ANY_ROWS = -1
 
@@ -17,6 +17,13 @@ _held_for_graphs: list[Tensor] = []
 
 def as_int64(vector: Tensor) -> Tensor:
     return (vector if vector.dtype == torch.int64 else vector.long()).contiguous()
+
+
+def one_segment(rows: int, device: torch.device) -> Tensor:
+    """The offsets `[0, rows]`, made on the device."""
+    if is_recording() or rows == 0:
+        return torch.arange(2, device=device) * rows
+    return torch.arange(0, 2 * rows, rows, device=device)  # one kernel less
 
 
 def require_plan_tensors(inputs: Tensor, *vectors: Tensor | None) -> None:

@@ -1,6 +1,5 @@
 """`segment_sum`."""
 
-import torch
 from torch import Tensor
 from torch.jit._trace import is_tracing
 
@@ -8,7 +7,7 @@ from opsdispatch.dispatch import requested_backend
 from opsdispatch.ops import arguments, bounds
 from opsdispatch.ops.arguments import Integers
 from opsdispatch.ops.gather import Links, weighted_sum
-from opsdispatch.ops.plans import check_index, on_device
+from opsdispatch.ops.plans import check_index, on_device, one_segment
 from opsdispatch.ops.segments import Segments, read_ptr, safe_ptr
 from opsdispatch.plugin import sum_dtype
 
@@ -54,9 +53,7 @@ def segment_sum(
     else:
         if rows.is_cpu and not offsets.is_cpu:
             if bounds.mode() != "warn":  # on the host, bad input raises at once
-                check_index(
-                    rows, torch.arange(2, device="cpu") * positions, inputs.shape[0], _INDEX
-                )
+                check_index(rows, one_segment(positions, rows.device), inputs.shape[0], _INDEX)
             rows = on_device(rows, inputs.device)
         offsets = safe_ptr("segment_sum:ptr", ptr, offsets, rows, positions)
         checked = offsets, *check_index(rows, offsets, inputs.shape[0], _INDEX)

@@ -10,7 +10,7 @@ from torch.utils import _pytree as pytree
 
 from opsdispatch.ops.arguments import Integers, begin_call, integer_vector, require_reachable
 from opsdispatch.ops.operator import has_values, is_recording
-from opsdispatch.ops.plans import ANY_ROWS, check_ptr, group_by_key, on_device
+from opsdispatch.ops.plans import ANY_ROWS, check_ptr, group_by_key, on_device, one_segment
 
 
 class Segments:
@@ -116,9 +116,7 @@ def _from_offsets(ptr: Tensor, label: str) -> Segments:
 def read_ptr(function: str, ptr: Integers | Segments | None, like: Tensor, rows: int) -> Tensor:
     """A `ptr` argument as a tensor, with all checked that needs no look at its values."""
     if ptr is None:
-        if is_recording() or rows == 0:
-            return torch.arange(2, device=like.device) * rows
-        return torch.arange(0, 2 * rows, rows, device=like.device)  # one kernel less
+        return one_segment(rows, like.device)
     if isinstance(ptr, Segments):
         if ptr._order is not None:
             raise ValueError(
