@@ -35,6 +35,7 @@ class Adapter:
     min_subgroup_size: int = 0
     fast_packed_dot: bool = False
     max_threads: int = 0
+    max_subgroups: int = 0
     max_groups: int = 0
     max_buffer_bytes: int = 0
     shared_bytes: int = 0

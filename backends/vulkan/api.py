@@ -38,7 +38,13 @@ for _name, (_, _fields) in _NEWER.items():
     _members = "".join(f"uint32_t {field};" for field in _fields.split())
     _newer_ffi.cdef(f"typedef struct {{ uint32_t sType; void *pNext; {_members} }} Vk{_name};")
 
-_OUT_OF_MEMORY = (lib.VK_ERROR_OUT_OF_HOST_MEMORY, lib.VK_ERROR_OUT_OF_DEVICE_MEMORY)
+_OUT_OF_MEMORY = (
+    lib.VK_ERROR_OUT_OF_HOST_MEMORY,
+    lib.VK_ERROR_OUT_OF_DEVICE_MEMORY,
+    lib.VK_ERROR_TOO_MANY_OBJECTS,  # allocations
+    lib.VK_ERROR_MEMORY_MAP_FAILED,  # address space
+)
+_LISTING_ATTEMPTS = 3
 
 
 class VulkanError(RuntimeError):
@@ -86,11 +92,16 @@ def create(kind: str, function: Any, *arguments: Any) -> Handle:
 def listing(kind: str, function: Any, *arguments: Any, typed: bool = False) -> Any:
     """Calls a function that counts and then fills an array of `Vk<kind>`, `typed` if by sType."""
     count = ffi.new("uint32_t *")
-    check(function(*arguments, count, NULL) or 0, f"list each {kind}")
     owner, structure_type = _declaration(kind) if typed else (ffi, 0)
-    items = owner.new(f"Vk{kind}[]", [{"sType": structure_type}] * count[0] if typed else count[0])
-    check(function(*arguments, count, items) or 0, f"list each {kind}")
-    return items
+    for _ in range(_LISTING_ATTEMPTS):  # the list may grow or shrink between the two calls
+        check(function(*arguments, count, NULL) or 0, f"list each {kind}")
+        blanks = [{"sType": structure_type}] * count[0] if typed else count[0]
+        items = owner.new(f"Vk{kind}[]", blanks)
+        result = function(*arguments, count, items) or 0
+        check(result, f"list each {kind}")
+        if result != lib.VK_INCOMPLETE:
+            break
+    return owner.new(f"Vk{kind}[]", list(items)[: count[0]])
 
 
 def extension_function(instance: Handle, name: str, signature: str | None = None) -> Any:

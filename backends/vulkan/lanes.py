@@ -118,6 +118,11 @@ class Lane:
         while result == lib.VK_TIMEOUT:
             result = lib.vkWaitSemaphores(self._device, info, _WAIT_NANOSECONDS)
         api.check(result, "finish its work")
+        # The wait may also succeed because the device was lost, so see where the counter stands.
+        result = lib.vkGetSemaphoreCounterValue(self._device, self._semaphore[0], value)
+        api.check(result, "finish its work")
+        if not ticket <= value[0] <= self._submitted[0]:
+            raise api.VulkanError("finish its work", lib.VK_ERROR_DEVICE_LOST)
 
     def close(self) -> None:
         lib.vkDestroyCommandPool(self._device, self._pool, NULL)

@@ -8,20 +8,13 @@ from torch import Tensor
 
 from opsdispatch.backends.vulkan import api
 from opsdispatch.backends.vulkan.api import NULL, Handle, VulkanError, ffi, lib, struct
-from opsdispatch.backends.vulkan.survey import PhysicalDevice
+from opsdispatch.backends.vulkan.survey import BUFFER_USAGE, HOST_POINTER, PhysicalDevice
 from opsdispatch.backends.vulkan.variant import ceil_div
 
 MAX_IDLE_BYTES = 1 << 30  # and at most a quarter of the device's memory
 
 _MIN_BYTES = 64 << 10
 _MAX_IDLE_BUFFERS = 256  # drivers may stop at 4,096 allocations
-_USAGE = (
-    lib.VK_BUFFER_USAGE_TRANSFER_SRC_BIT
-    | lib.VK_BUFFER_USAGE_TRANSFER_DST_BIT
-    | lib.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT
-    | lib.VK_BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT
-)
-_HOST_POINTER = lib.VK_EXTERNAL_MEMORY_HANDLE_TYPE_HOST_ALLOCATION_BIT_EXT
 _LOCAL = lib.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT
 _MAPPABLE = lib.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | lib.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT
 _CACHED = lib.VK_MEMORY_PROPERTY_HOST_CACHED_BIT  # reading uncached memory is many times slower
@@ -48,12 +41,10 @@ class Memory:
         properties = ffi.new("VkPhysicalDeviceMemoryProperties *")
         lib.vkGetPhysicalDeviceMemoryProperties(physical.handle, properties)
         types = properties.memoryTypes[0 : properties.memoryTypeCount]
-        self._type_flags = [each.propertyFlags for each in types]
-        self.capacity: int = max(
-            properties.memoryHeaps[each.heapIndex].size
-            for each in types
-            if each.propertyFlags & _LOCAL
-        )
+        self._types = [
+            (each.propertyFlags, properties.memoryHeaps[each.heapIndex].size) for each in types
+        ]
+        self.capacity: int = max(heap for flags, heap in self._types if flags & _LOCAL)
         self._idle: list[Buffer] = []  # the longest unused first
         self._live: set[Buffer] = set()
 
@@ -97,10 +88,10 @@ class Memory:
         size = ceil_div(skipped + tensor.nbytes, page) * page
         ask = api.extension_function(self._physical.instance, "vkGetMemoryHostPointerPropertiesEXT")
         properties = struct("MemoryHostPointerPropertiesEXT")
-        if ask(self._device, _HOST_POINTER, pointer, properties):
+        if ask(self._device, HOST_POINTER, pointer, properties):
             return None
         source = struct(
-            "ImportMemoryHostPointerInfoEXT", handleType=_HOST_POINTER, pHostPointer=pointer
+            "ImportMemoryHostPointerInfoEXT", handleType=HOST_POINTER, pHostPointer=pointer
         )
         try:
             buffer = self._allocate(size, True, source, properties.memoryTypeBits)
@@ -111,13 +102,13 @@ class Memory:
         return buffer
 
     def _allocate(self, size: int, on_host: bool, source: Any = None, types: int = -1) -> Buffer:
-        info = struct("BufferCreateInfo", size=size, usage=_USAGE)
+        info = struct("BufferCreateInfo", size=size, usage=BUFFER_USAGE)
         if len(self._families) > 1:
             info.sharingMode = lib.VK_SHARING_MODE_CONCURRENT
             info.queueFamilyIndexCount = len(self._families)
             info.pQueueFamilyIndices = self._families
         if source:
-            external = struct("ExternalMemoryBufferCreateInfo", handleTypes=_HOST_POINTER)
+            external = struct("ExternalMemoryBufferCreateInfo", handleTypes=HOST_POINTER)
             info.pNext = external
         handle = api.create("Buffer", lib.vkCreateBuffer, self._device, info, NULL)
         buffer = Buffer(size, on_host, handle, NULL)
@@ -134,9 +125,9 @@ class Memory:
         doing = f"allocate {buffer.size:,} bytes on the {'host' if buffer.on_host else 'device'}"
         needs = ffi.new("VkMemoryRequirements *")
         lib.vkGetBufferMemoryRequirements(device, buffer.handle, needs)
-        kind = self._memory_type(needs.memoryTypeBits & types, buffer.on_host)
+        kind = self._memory_type(needs.memoryTypeBits & types, needs.size, buffer.on_host)
         if kind is None or (source and needs.size > buffer.size):
-            raise VulkanError(doing, lib.VK_ERROR_FEATURE_NOT_PRESENT)
+            raise VulkanError(doing, lib.VK_ERROR_OUT_OF_DEVICE_MEMORY)
         infos = [
             struct("MemoryAllocateInfo", allocationSize=needs.size, memoryTypeIndex=kind),
             struct("MemoryAllocateFlagsInfo", flags=lib.VK_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT),
@@ -153,11 +144,12 @@ class Memory:
             api.check(lib.vkMapMemory(device, buffer.memory, 0, buffer.size, 0, start), doing)
             buffer.mapped = ffi.buffer(start[0], buffer.size)
 
-    def _memory_type(self, allowed: int, on_host: bool) -> int | None:
+    def _memory_type(self, allowed: int, size: int, on_host: bool) -> int | None:
         """The first that will do, as drivers list the best first."""
         for wanted in (_MAPPABLE | _CACHED, _MAPPABLE) if on_host else (_LOCAL, 0):
-            for kind, flags in enumerate(self._type_flags):
-                if allowed >> kind & 1 and flags & wanted == wanted and not flags & ~_ORDINARY:
+            for kind, (flags, heap_bytes) in enumerate(self._types):
+                suits = flags & wanted == wanted and not flags & ~_ORDINARY
+                if allowed >> kind & 1 and suits and size <= heap_bytes:
                     return kind
         return None
 

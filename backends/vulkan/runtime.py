@@ -4,7 +4,6 @@ Nothing here loads Vulkan until a kernel of this backend has been chosen.
 """
 
 import atexit
-import collections
 import contextlib
 import os
 import threading
@@ -21,7 +20,7 @@ if TYPE_CHECKING:
     from opsdispatch.backends.vulkan.stream import Stream
 
 _open: dict[int, "Gpu"] = {}
-_locks: dict[int, threading.RLock] = collections.defaultdict(threading.RLock)
+_locks: dict[int, threading.RLock] = {}
 _inherited: list["Gpu"] = []
 _opened_by: int | None = None  # a process id
 
@@ -34,6 +33,11 @@ def is_forked() -> bool:
     return _opened_by not in (None, os.getpid())
 
 
+def _lock(index: int) -> threading.RLock:
+    """Unlike a defaultdict, this gives threads that race to it the same one."""
+    return _locks.get(index) or _locks.setdefault(index, threading.RLock())
+
+
 @contextlib.contextmanager
 def using(index: int) -> Iterator["Gpu"]:
     from opsdispatch.backends.vulkan.api import VulkanError
@@ -44,7 +48,7 @@ def using(index: int) -> Iterator["Gpu"]:
         raise RuntimeError(f"Vulkan {FORKED}")
     _opened_by = os.getpid()
     adapter = probe.adapters()[index]
-    with _locks[index]:
+    with _lock(index):
         try:
             if index not in _open:
                 _open[index] = Gpu(adapter)
@@ -57,8 +61,10 @@ def using(index: int) -> Iterator["Gpu"]:
             raise RuntimeError(
                 f"{adapter.name} {what}, and the next call will open it afresh. {error}"
             ) from error
-        except KeyboardInterrupt:
-            close(index)  # it may have come between a submission and the note of it
+        except BaseException:
+            # A signal's handler can raise anything anywhere: in the middle of recording, or
+            # between a submission and the note of it, so that the next wait would end early.
+            close(index)
             raise
 
 
@@ -90,7 +96,7 @@ def is_open(gpu: "Gpu") -> bool:
 
 
 def close(index: int) -> None:
-    with _locks[index]:
+    with _lock(index):
         if gpu := _open.pop(index, None):
             gpu.close()
 

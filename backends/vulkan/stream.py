@@ -180,7 +180,9 @@ class Stream:
     def release(self) -> None:
         memory = self._gpu.memory
         if self._pending:  # after an error, the device may still be writing to the tensors
-            lib.vkDeviceWaitIdle(self._gpu.device)
+            result = lib.vkDeviceWaitIdle(self._gpu.device)
+            if result not in (lib.VK_SUCCESS, lib.VK_ERROR_DEVICE_LOST):
+                return  # the buffers stay out of use until the device is closed
         for batch in self._pending:
             memory.give_back(batch.buffers)
         memory.give_back(self._shared)

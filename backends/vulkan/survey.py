@@ -5,6 +5,7 @@ The probe runs this in a process of its own, outside the package, hence the rela
 
 import dataclasses
 import json
+import mmap
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +14,13 @@ from .adapter import Adapter, MatrixShape
 from .api import NULL, Handle, ffi, lib, struct
 
 MAX_BUFFER_BYTES = 1 << 30  # the shaders' offsets have 32 bits
+BUFFER_USAGE = (
+    lib.VK_BUFFER_USAGE_TRANSFER_SRC_BIT
+    | lib.VK_BUFFER_USAGE_TRANSFER_DST_BIT
+    | lib.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT
+    | lib.VK_BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT
+)
+HOST_POINTER = lib.VK_EXTERNAL_MEMORY_HANDLE_TYPE_HOST_ALLOCATION_BIT_EXT
 
 _VULKAN_1_2, _VULKAN_1_3 = 0x402000, 0x403000
 _KINDS = {
@@ -165,6 +173,21 @@ class PhysicalDevice:
                 threads = row.invocations if scope == lib.VK_SCOPE_WORKGROUP_KHR else 0
                 yield MatrixShape(dtype, row.MSize, row.NSize, row.KSize, threads)
 
+    def _import_alignment(self) -> int:
+        alignment = self._property(_HOST_IMPORT, "minImportedHostPointerAlignment")
+        # Rounded out to more than a page, a tensor could reach memory that is not mapped.
+        if not 0 < alignment <= mmap.PAGESIZE:
+            return 0
+        asked = struct(
+            "PhysicalDeviceExternalBufferInfo", usage=BUFFER_USAGE, handleType=HOST_POINTER
+        )
+        answer = struct("ExternalBufferProperties")
+        lib.vkGetPhysicalDeviceExternalBufferProperties(self.handle, asked, answer)
+        bits = answer.externalMemoryProperties.externalMemoryFeatures
+        is_importable = bits & lib.VK_EXTERNAL_MEMORY_FEATURE_IMPORTABLE_BIT
+        is_dedicated = bits & lib.VK_EXTERNAL_MEMORY_FEATURE_DEDICATED_ONLY_BIT
+        return alignment if is_importable and not is_dedicated else 0
+
     def _describe(self) -> Adapter:
         name, kind = api.text(self.core.deviceName), _KINDS.get(self.core.deviceType, "virtual")
         if lacks := tuple(self._lacks()):
@@ -189,12 +212,13 @@ class PhysicalDevice:
             max_threads=min(
                 limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]
             ),
+            max_subgroups=self._property("1.3", "maxComputeWorkgroupSubgroups"),
             max_groups=limits.maxComputeWorkGroupCount[0],
             max_buffer_bytes=min(buffer_limits),
             shared_bytes=limits.maxComputeSharedMemorySize,
             reserved_shared_bytes=self._property(_COOPMAT2, "reservedSharedMemory"),
             max_matrix_side=self._property(_COOPMAT2, "maxDimension"),
-            import_alignment=self._property(_HOST_IMPORT, "minImportedHostPointerAlignment"),
+            import_alignment=self._import_alignment(),
             shapes=tuple(self._shapes()),
         )
 

@@ -64,6 +64,8 @@ def _coopmat(adapter: Adapter, problem: Problem) -> Iterator[Tile]:
     shapes = adapter.shapes_for("coopmat", _name(problem.dtype))
     subgroup = adapter.subgroup_size
     depth, rows, columns = 32, 2, 2  # the subgroups form a square
+    if rows * columns > adapter.max_subgroups:
+        return
     shapes.sort(key=lambda it: it.m * it.n * it.k, reverse=True)
     for height, width in ((128, 128), (64, 64), (32, 32)):
         for _, m, n, k, _ in shapes:

@@ -1,6 +1,7 @@
 """These tests run on the best Vulkan device there is, and fail on any validation message."""
 
 import dataclasses
+import importlib
 import os
 
 import pytest
@@ -46,6 +47,23 @@ def pretend(gpu, monkeypatch):
         monkeypatch.setattr(gpu, "adapter", dataclasses.replace(gpu.adapter, **fields))
 
     return change
+
+
+@pytest.fixture
+def replace_call(gpu, monkeypatch):
+    """Replaces one Vulkan function, where it is called from one module."""
+
+    def install(module_name, function, replacement):
+        module = importlib.import_module(f"opsdispatch.backends.vulkan.{module_name}")
+        real = module.lib
+
+        class Library:
+            def __getattr__(self, name):
+                return replacement if name == function else getattr(real, name)
+
+        monkeypatch.setattr(module, "lib", Library())
+
+    return install
 
 
 @pytest.fixture

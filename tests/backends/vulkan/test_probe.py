@@ -1,6 +1,7 @@
 """Finding devices, and saying why there are none."""
 
 import dataclasses
+import mmap
 import sys
 from types import SimpleNamespace
 
@@ -24,6 +25,7 @@ CARD = Adapter(
     subgroup_size=32,
     min_subgroup_size=32,
     max_threads=1024,
+    max_subgroups=32,
     shared_bytes=48 << 10,
     import_alignment=4096,
     shapes=(MatrixShape("float16", 16, 16, 16, 0),),
@@ -134,6 +136,55 @@ def test_coopmat_takes_the_shape_and_subgroup_of_the_device(monkeypatch, subgrou
     tile = chosen_tile(monkeypatch, "coopmat", subgroup_size=subgroup, shapes=shapes)
     assert tile.tuning[1:] == (subgroup, *shape)
     assert tile.threads % subgroup == 0
+
+
+@pytest.mark.parametrize(("most", "is_refused"), [(2, True), (4, False)])
+def test_coopmat_keeps_to_the_subgroups_that_a_workgroup_may_have(monkeypatch, most, is_refused):
+    monkeypatch.setattr(probe, "adapters", lambda: (dataclasses.replace(CARD, max_subgroups=most),))
+    problem = Problem(op="segment_matmul", device=CPU, dtype=torch.float16, k=512, n=512)
+    assert any(tiling.cannot("coopmat", problem, Device(name="card"))) == is_refused
+
+
+@pytest.mark.parametrize(
+    ("lengths", "expected"), [([2, 3, 3, 3], [1, 2, 3]), ([3, 2], [1, 2]), ([1, 2] * 9, [1])]
+)
+def test_a_list_may_change_between_counting_and_filling(adapter, lengths, expected):
+    from opsdispatch.backends.vulkan import api
+
+    remaining = iter(lengths)
+
+    def enumerate_layers(count, items):
+        length = next(remaining)
+        count[0] = min(count[0], length) if items else length
+        for place in range(count[0] if items else 0):
+            items[place].specVersion = place + 1
+        return api.lib.VK_INCOMPLETE if count[0] < length else api.lib.VK_SUCCESS
+
+    listed = api.listing("LayerProperties", enumerate_layers)
+    assert [each.specVersion for each in listed] == expected
+
+
+@pytest.mark.parametrize(
+    ("bits", "pages", "imports"),
+    [(4, 1, True), (2, 1, False), (5, 1, False), (4, 16, False)],
+    ids=["importable", "exportable", "dedicated", "coarse"],
+)
+def test_host_import_takes_more_than_the_extension(
+    gpu, missing, replace_call, bits, pages, imports
+):
+    from opsdispatch.backends.vulkan import survey
+
+    if "host_import" not in gpu.adapter.features:
+        missing("the device cannot import host memory")
+
+    def answer(device, asked, properties):
+        properties.externalMemoryProperties.externalMemoryFeatures = bits
+
+    replace_call("survey", "vkGetPhysicalDeviceExternalBufferProperties", answer)
+    physical = survey.PhysicalDevice(gpu.physical.instance, gpu.physical.handle)
+    limits = physical._properties["VK_EXT_external_memory_host"]
+    limits.minImportedHostPointerAlignment = pages * mmap.PAGESIZE
+    assert ("host_import" in physical._describe().features) == imports
 
 
 def test_tiled_fits_the_least_that_vulkan_guarantees(monkeypatch):

@@ -1,9 +1,10 @@
 """Faults, threads, forks, leaks and shutdown."""
 
 import concurrent.futures
-import importlib
 import os
 import random
+import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ import torch
 from opsdispatch import segment_matmul, segment_sum, typed_matmul
 from opsdispatch.backends.vulkan import runtime
 
-OUT_OF_DEVICE_MEMORY, DEVICE_LOST = -2, -4
+TIMEOUT, OUT_OF_DEVICE_MEMORY, DEVICE_LOST, MAP_FAILED, TOO_MANY_OBJECTS = 2, -2, -4, -5, -10
 
 
 @pytest.fixture
@@ -24,22 +25,18 @@ def product(on_vulkan, example):
 
 
 @pytest.fixture
-def fail(gpu, monkeypatch):
+def fail(replace_call):
     """Has some calls of one Vulkan function, made from one module, return an error code."""
+    from opsdispatch.backends.vulkan.api import lib
 
     def install(module_name, function, code, calls):
-        module = importlib.import_module(f"opsdispatch.backends.vulkan.{module_name}")
-        real, made = module.lib, []
+        made = []
 
         def failing(*arguments):
             made.append(function)
-            return code if len(made) in calls else getattr(real, function)(*arguments)
+            return code if len(made) in calls else getattr(lib, function)(*arguments)
 
-        class Library:
-            def __getattr__(self, name):
-                return failing if name == function else getattr(real, name)
-
-        monkeypatch.setattr(module, "lib", Library())
+        replace_call(module_name, function, failing)
         return made
 
     return install
@@ -70,12 +67,50 @@ def test_out_of_memory_leaves_the_device_usable(gpu, fail, monkeypatch, product,
     assert runtime.is_open(gpu)
 
 
-def test_idle_buffers_are_freed_before_giving_up(gpu, fail, product):
+@pytest.mark.parametrize(
+    ("function", "code"),
+    [
+        ("vkAllocateMemory", OUT_OF_DEVICE_MEMORY),
+        ("vkAllocateMemory", TOO_MANY_OBJECTS),
+        ("vkMapMemory", MAP_FAILED),
+    ],
+)
+def test_idle_buffers_are_freed_before_giving_up(gpu, fail, product, function, code):
     gpu.memory.trim(0)
     gpu.memory.give_back([gpu.memory.take(8 << 20, on_host=False)])
-    fail("memory", "vkAllocateMemory", OUT_OF_DEVICE_MEMORY, [1])
+    fail("memory", function, code, [1])
     product()
     assert gpu.memory.allocated_bytes < 8 << 20
+
+
+def test_no_allocation_is_larger_than_its_heap(gpu, monkeypatch):
+    from opsdispatch.backends.vulkan.api import VulkanError
+
+    monkeypatch.setattr(gpu.memory, "_types", [(flags, 1 << 20) for flags, _ in gpu.memory._types])
+    gpu.memory.trim(0)
+    gpu.memory.give_back([gpu.memory.take(1 << 20, on_host=False)])
+    with pytest.raises(
+        VulkanError, match="2,097,152 bytes on the device: VkErrorOutOfDeviceMemory"
+    ):
+        gpu.memory.take(2 << 20, on_host=False)
+
+
+def test_buffers_that_may_be_in_use_are_not_reused(gpu, fail, product):
+    product()
+    fail("lanes", "vkWaitSemaphores", OUT_OF_DEVICE_MEMORY, [1, 2])
+    fail("stream", "vkDeviceWaitIdle", OUT_OF_DEVICE_MEMORY, [1])
+    with pytest.raises(torch.OutOfMemoryError):
+        product()
+    gpu.memory.trim(0)
+    assert gpu.memory.allocated_bytes > 0
+    runtime.close_all()
+    assert gpu.memory.allocated_bytes == 0
+
+
+def test_a_wait_outlasts_its_timeouts(fail, product):
+    made = fail("lanes", "vkWaitSemaphores", TIMEOUT, [1, 2, 3])
+    product()
+    assert len(made) > 3
 
 
 def test_a_refused_import_is_staged(gpu, pretend, fail, on_vulkan):
@@ -88,13 +123,46 @@ def test_a_refused_import_is_staged(gpu, pretend, fail, on_vulkan):
     assert len(made) >= 2
 
 
-@pytest.mark.parametrize("function", ["vkQueueSubmit", "vkWaitSemaphores"])
+@pytest.mark.parametrize(
+    "function", ["vkQueueSubmit", "vkWaitSemaphores", "vkGetSemaphoreCounterValue"]
+)
 def test_a_lost_device_is_opened_afresh(gpu, fail, product, function):
     fail("lanes", function, DEVICE_LOST, [1])
     with pytest.raises(RuntimeError, match="was lost, and the next call will open it afresh"):
         product()
     assert not runtime.is_open(gpu)
     product()
+
+
+def test_a_wait_that_succeeds_on_a_lost_device_gives_no_result(gpu, replace_call, product):
+    def impossible_count(device, semaphore, value):
+        value[0] = 2**64 - 1
+        return 0
+
+    replace_call("lanes", "vkGetSemaphoreCounterValue", impossible_count)
+    with pytest.raises(RuntimeError, match="was lost"):
+        product()
+
+
+@pytest.mark.parametrize("function", ["vkBeginCommandBuffer", "vkQueueSubmit"])
+def test_an_alarm_just_after_a_vulkan_call_spoils_no_later_one(
+    gpu, replace_call, product, function
+):
+    from opsdispatch.backends.vulkan.api import lib
+
+    alarms = [TimeoutError]
+
+    def interrupted(*arguments):
+        result = getattr(lib, function)(*arguments)
+        if alarms:
+            raise alarms.pop()
+        return result
+
+    replace_call("lanes", function, interrupted)
+    with pytest.raises(TimeoutError):
+        product()
+    product()
+    assert not runtime.is_open(gpu)
 
 
 def test_an_interrupt_with_batches_in_flight_closes_the_device(
@@ -121,6 +189,20 @@ def test_calls_from_many_threads(gpu):
 
     with concurrent.futures.ThreadPoolExecutor(6) as pool:
         assert list(pool.map(work, range(60))) == [[8 * value] for value in range(60)]
+
+
+def test_threads_that_race_to_a_device_share_its_lock(monkeypatch):
+    both_are_making_one = threading.Barrier(2, timeout=30)
+
+    def new_lock():
+        both_are_making_one.wait()
+        return threading.RLock()
+
+    monkeypatch.setattr(runtime, "_locks", {})
+    monkeypatch.setattr(runtime, "threading", SimpleNamespace(RLock=new_lock))
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(runtime._lock, [0, 0])
+    assert first is second
 
 
 def test_modes_of_torch_do_not_reach_the_staging_buffers(example, on_vulkan, product):
