@@ -50,7 +50,7 @@ _WANTED = {
     _COOPMAT: ("PhysicalDeviceCooperativeMatrixFeaturesKHR", "cooperativeMatrix"),
     _COOPMAT2: (
         "PhysicalDeviceCooperativeMatrix2FeaturesNV",
-        "workgroupScope flexibleDimensions tensorAddressing",
+        "workgroupScope flexibleDimensions conversions perElementOperations tensorAddressing",
     ),
     _BFLOAT16: ("PhysicalDeviceShaderBfloat16FeaturesKHR", "type cooperativeMatrix"),
 }
@@ -169,8 +169,11 @@ class PhysicalDevice:
             if dtype is None or (dtype == "bfloat16" and not self._has(_BFLOAT16)):
                 continue
             sums_in_float32 = row.CType == row.ResultType == lib.VK_COMPONENT_TYPE_FLOAT32_KHR
-            if row.scope == scope and sums_in_float32 and not row.saturatingAccumulation:
-                threads = row.invocations if scope == lib.VK_SCOPE_WORKGROUP_KHR else 0
+            if row.scope != scope or not sums_in_float32 or row.saturatingAccumulation:
+                continue
+            threads = row.invocations if scope == lib.VK_SCOPE_WORKGROUP_KHR else 0
+            # In float16, coopmat2's results and bias pass through an accumulator of that type.
+            if not threads or dtype != "float16" or _has_narrow_accumulator(rows, row):
                 yield MatrixShape(dtype, row.MSize, row.NSize, row.KSize, threads)
 
     def _import_alignment(self) -> int:
@@ -221,6 +224,16 @@ class PhysicalDevice:
             import_alignment=self._import_alignment(),
             shapes=tuple(self._shapes()),
         )
+
+
+def _has_narrow_accumulator(rows: Any, row: Any) -> bool:
+    """Whether an accumulator of the operands' type is listed for all the sizes that `row` is."""
+    return any(
+        (each.scope, each.invocations) == (row.scope, row.invocations)
+        and row.AType in (each.CType, each.ResultType)
+        and not (row.MSize % each.MSize or row.NSize % each.NSize)
+        for each in rows
+    )
 
 
 def physical_devices(instance: Handle) -> list[PhysicalDevice]:

@@ -89,7 +89,9 @@ def _coopmat2(adapter: Adapter, problem: Problem) -> Iterator[Tile]:
         height, width, depth, threads, (_, via_shared), _ = tile
         shared_bytes = adapter.reserved_shared_bytes + via_shared * 2 * height * (width + 8)
         is_listed = any(
-            each.threads == threads and not (height % each.m or width % each.n or depth % each.k)
+            each.threads == threads
+            and not (height % each.m or width % each.n or depth % each.k)
+            and not width % each.k  # a bfloat16 result is stored as a left operand
             for each in shapes
         )
         is_small = max(height, width, depth) <= adapter.max_matrix_side

@@ -16,7 +16,11 @@ const bool READS_WHOLE_TILES = true;
 #define TileA coopmat<MatrixElement, gl_ScopeWorkgroup, HEIGHT, DEPTH, gl_MatrixUseA>
 #define TileB coopmat<MatrixElement, gl_ScopeWorkgroup, DEPTH, WIDTH, gl_MatrixUseB>
 #define Sums coopmat<float, gl_ScopeWorkgroup, HEIGHT, WIDTH, gl_MatrixUseAccumulator>
+#ifdef MATRIX_BFLOAT16  // a shader may only name listed types, and accumulators of this are not
+#define Results coopmat<MatrixElement, gl_ScopeWorkgroup, HEIGHT, WIDTH, gl_MatrixUseA>
+#else
 #define Results coopmat<MatrixElement, gl_ScopeWorkgroup, HEIGHT, WIDTH, gl_MatrixUseAccumulator>
+#endif
 #define UNCHECKED gl_CooperativeMatrixClampModeUndefinedNV
 #define CHECKED gl_CooperativeMatrixClampModeConstantNV
 #define REPEATING gl_CooperativeMatrixClampModeClampToEdgeNV
@@ -90,12 +94,26 @@ void store(Block result, bool is_partial, Sums sums) {
   }
 }
 
+#ifdef MATRIX_BFLOAT16
+float bias_at(const in uint row, const in uint column, const in float zero, const in Address data,
+              const in uint start, const in uint columns) {
+  const uint place = start + min(column, columns - 1);
+  return widen(BFLOAT16, Indices(data).at[place / 2] >> (place % 2 * 16)).x;
+}
+#endif
+
 // The bias in every row, or zeros.
 Sums first_sums(Block bias) {
   if (!HAS_BIAS) return Sums(0.0);
+#ifdef MATRIX_BFLOAT16  // an operand cannot be converted to an accumulator
+  Sums rows = Sums(0.0);
+  coopMatPerElementNV(rows, rows, bias_at, bias.data, START(bias), bias.columns);
+  return rows;
+#else
   Results rows;
   LOAD(REPEATING, rows, bias, false, 0, HEIGHT, 0, WIDTH)
   return Sums(rows);
+#endif
 }
 
 bool has_full_width(Block b) { return (B_TRANSPOSED ? b.rows : b.columns) >= WIDTH; }

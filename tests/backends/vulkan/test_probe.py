@@ -102,6 +102,24 @@ def test_lavapipe_gets_no_coopmat2_for_listing_the_extension(gpu):
     assert "coopmat2.workgroup" not in gpu.adapter.features
 
 
+@pytest.mark.parametrize(
+    ("narrow_m", "narrow_threads", "count"), [(32, 128, 1), (64, 128, 0), (32, 256, 0)]
+)
+def test_coopmat2_needs_a_float16_accumulator_too(gpu, narrow_m, narrow_threads, count):
+    from opsdispatch.backends.vulkan.api import lib, struct
+
+    half, scope = lib.VK_COMPONENT_TYPE_FLOAT16_KHR, lib.VK_SCOPE_WORKGROUP_KHR
+
+    def row(sums, m, threads):
+        sizes = {"MSize": m, "NSize": 16, "KSize": 16, "scope": scope, "invocations": threads}
+        types = {"AType": half, "BType": half, "CType": sums, "ResultType": sums}
+        return struct("CooperativeMatrixFlexibleDimensionsPropertiesNV", **sizes, **types)
+
+    rows = [row(lib.VK_COMPONENT_TYPE_FLOAT32_KHR, 32, 128), row(half, narrow_m, narrow_threads)]
+    shapes = list(gpu.physical._usable(rows, scope))
+    assert shapes == [MatrixShape("float16", 32, 16, 16, 128)] * count
+
+
 def test_cuda_tensors_are_rejected_with_the_reason():
     on_gpu = SimpleNamespace(device=torch.device("cuda:0"), dtype=torch.float32)
     with pytest.raises(BackendError, match=r"vulkan/tiled +takes tensors on cpu"):

@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -26,3 +27,11 @@ def test_even_the_shaders_that_cannot_run_here_are_valid(glslc):
         version = "vulkan1.3" if "coopmat" in binary.name else "vulkan1.2"
         validator = Path(glslc).with_name("spirv-val")
         subprocess.run([validator, "--target-env", version, binary], check=True)
+
+
+def test_no_shader_has_a_bfloat16_accumulator_which_devices_do_not_list(glslc):
+    disassembler, uses = Path(glslc).with_name("spirv-dis"), set()
+    for binary in shaders.BINARIES.glob("*.bfloat16.spv"):
+        text = subprocess.check_output([disassembler, binary], text=True)
+        uses.update(re.findall(r"OpTypeCooperativeMatrixKHR %bfloat16 .* %uint_(\d)$", text, re.M))
+    assert uses == {"0", "1"}  # the left and the right operand
