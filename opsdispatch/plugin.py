@@ -42,6 +42,29 @@ in no segment, and the core fills their rows of the output (see `Kernel.fills_le
     Likewise `out[t] = a[t] * out[t - 1] + b[t]`, where `a` is `[batches, length, heads]`. `initial`
     is `[segments, batches, width]`, or None: then a segment's first `a` has no effect, even as NaN.
 
+`gated_delta_scan(out, final, q, k, v, g, beta, ptr, initial, scale)`
+    `q` and `k` are `[T, H, K]`, and `v` and `out` are `[T, Hv, V]`: value head `h` reads key head
+    `h // (Hv / H)`. In `sum_dtype`, `g` and `beta` are `[T, Hv]`, and `initial` and `final` are
+    `[segments, Hv, K, V]`. `Problem` has K as `k`, V as `n` and Hv as `heads`. No size is 0. A
+    state `S` starts as `initial` (zeros for None) and ends in `final`, and each token does
+        `S *= exp(g);  u = beta * (v - S.T @ k);  S += outer(k, u);  out = scale * S.T @ q`
+    with `u = v` if `beta` is None. `g` may be hugely negative or `-inf`, and the small ones after
+    it still count. The state is carried in `sum_dtype`, but a product's operands may be rounded to
+    the dtype of `v`. A NaN or an infinity may spread through its own sequence, and no further.
+    The bits are the same on every run. As in `scan`, `ptr[-1]` may fall short of T on a device
+    other than the host: then all of `out` and `final` is leftover.
+
+`chunk_states(states, updates, final, reads, writes, values, decay, extra, ptr, initial)`
+    The sequential part of that scan's derivatives. `ptr` cuts N chunks into sequences, and always
+    ends at N. For each head, `S` starts and ends as above, and each chunk `c` in turn (from the
+    last, with the flag `reverse`) does
+        `states[c] = S;  updates[c] = u = values[c] + reads[c] @ S`
+        `S = decay[c] * S + writes[c].T @ u + extra[c]`
+    `reads` and `writes` are `[N, heads, C, K]`, `values` and `updates` are `[N, heads, C, V]`, and
+    `states` and `extra` (which may be None) are `[N, heads, K, V]`, all in float64, float32 or
+    bfloat16. `decay` is `[N, heads]` in `sum_dtype`. One of the flags `chunk16`, `chunk32` and
+    `chunk64` gives C. No size is 0. Rounding and bits are as above.
+
 Three primitives build plans from unchecked input, and describe what is wrong with it in `fault`:
 
 `check_ptr(out, ptr, rows, fault, site)`
@@ -95,6 +118,8 @@ PRIMITIVES = (
     "gathered_dot",
     "scan",
     "linear_scan",
+    "gated_delta_scan",
+    "chunk_states",
     "check_ptr",
     "check_index",
     "group_by_key",
@@ -159,8 +184,8 @@ class Problem:
     segments: int = 0
     """Likewise for the number of segments."""
     flags: frozenset[str] = frozenset()
-    """The optional tensors that are given (`order`, `bias`, `index`, `weight`, `initial`), a scan's
-    options, `transposed`, `tf32` (allowed, not demanded) and `zero_leftover`."""
+    """The optional tensors that are given (`order`, `bias`, `index`, `weight`, `initial`, `beta`,
+    `extra`), a scan's options, `transposed`, `tf32` (allowed, not demanded) and `zero_leftover`."""
 
     @property
     def leftover(self) -> float:

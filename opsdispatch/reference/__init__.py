@@ -1,7 +1,7 @@
 """Every primitive in plain torch: it runs anywhere, and in float64 it is the oracle."""
 
 from opsdispatch.plugin import API_VERSION, Backend, Device, Kernel, Run, hookimpl
-from opsdispatch.reference import gather, plans, products, scans
+from opsdispatch.reference import delta, gather, plans, products, scans
 
 _RUNS: list[Run] = [
     products.segment_matmul,
@@ -10,6 +10,7 @@ _RUNS: list[Run] = [
     products.grouped_outer,
     gather.segment_sum,
     gather.gathered_dot,
+    delta.gated_delta_scan,
     plans.check_ptr,
     plans.check_index,
     plans.group_by_key,
@@ -27,6 +28,7 @@ def opsdispatch_backends() -> list[Backend]:
             + [
                 Kernel(op=op, name="torch", build=scans.build, rank=0)
                 for op in ("scan", "linear_scan")
-            ],
+            ]
+            + [Kernel(op="chunk_states", name="torch", build=delta.build_chunk_states, rank=0)],
         )
     ]
