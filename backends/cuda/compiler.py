@@ -4,6 +4,7 @@ import functools
 import hashlib
 import logging
 import os
+import re
 import threading
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from opsdispatch.backends.cuda.toolchain import toolchain
 from opsdispatch.plugin import Unavailable
 
 _KERNELS = Path(__file__).parent / "kernels"
+_OWN_INCLUDE = re.compile(rb'^#include "(.+)"', re.MULTILINE)
 _SECONDS_BEFORE_NOTICE = 1.0
 
 _log = logging.getLogger("opsdispatch")
@@ -23,18 +25,20 @@ class Variant(NamedTuple):
 
     source: str
     macros: tuple[tuple[str, object], ...] = ()
+    architecture_suffix: str = ""
+    """Is "a" for code that uses instructions which later architectures lack."""
 
     @staticmethod
     def of(source: str, **macros: object) -> "Variant":
         return Variant(source, tuple(macros.items()))
 
 
-@functools.cache
-def _sources_digest() -> str:
-    digest = hashlib.sha256()
-    for path in sorted(_KERNELS.glob("*.cu*")):
-        digest.update(path.name.encode() + b"\0" + path.read_bytes())
-    return digest.hexdigest()
+@functools.lru_cache(maxsize=256)
+def _digest(source: str) -> str:
+    """Of a file and all that it includes from `kernels/`."""
+    text = (_KERNELS / source).read_bytes()
+    included = [_digest(name.decode()) for name in _OWN_INCLUDE.findall(text)]
+    return hashlib.sha256(text + "".join(included).encode()).hexdigest()
 
 
 def architecture_for(major: int, minor: int) -> str:
@@ -52,7 +56,7 @@ def compile_variant(variant: Variant, architecture: str) -> bytes:
     """The machine code for an architecture such as `sm_90`."""
     flags = [f"-arch={architecture}", "-std=c++17", "-default-device", "-DNDEBUG"]
     flags += [f"-D{name}={value}" for name, value in variant.macros]
-    identity = repr((variant.source, flags, _sources_digest(), toolchain().versions))
+    identity = repr((variant.source, flags, _digest(variant.source), toolchain().versions))
     key = f"{Path(variant.source).stem}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
     if code := cache.load(key):
         return code

@@ -39,7 +39,8 @@ def _build_sum(problem: Problem, device: Device) -> Run:
     gpu, length, width = open_gpu(device.index), _vector_length(problem), problem.n
     code = variant(problem.dtype, length)
     start, finish = (
-        gpu.function(code, f"{name}_sums", _SUM_LAYOUT) for name in ("start", "finish")
+        gpu.function(code, f"{name}_sums", _SUM_LAYOUT, overlaps=True)
+        for name in ("start", "finish")
     )
     shift = _team_shift(width // length)
     depth = min(ceil_div(width // length, 1 << shift), _MAX_DEPTH)

@@ -22,7 +22,7 @@ _MAX_INT = 2**31 - 1
 
 
 def _build_check(problem: Problem, device: Device) -> Run:
-    kernel = open_gpu(device.index).function(VARIANT, "check_ptr", "2Q2qQq")
+    kernel = open_gpu(device.index).function(VARIANT, "check_ptr", "2Q2qQq", overlaps=True)
     threads = min(max(problem.segments, WARP_SIZE), _MAX_THREADS)
 
     def run(out: Tensor, ptr: Tensor, rows: int, fault: Tensor, site: int) -> None:
@@ -34,8 +34,8 @@ def _build_check(problem: Problem, device: Device) -> Run:
 
 def _build_index_check(problem: Problem, device: Device) -> Run:
     gpu = open_gpu(device.index)
-    copy = gpu.function(VARIANT, "copy_index", "5Q4qQq")
-    spoil = gpu.function(VARIANT, "spoil_segments", "5Q4qQq")
+    copy = gpu.function(VARIANT, "copy_index", "5Q4qQq", overlaps=True)
+    spoil = gpu.function(VARIANT, "spoil_segments", "5Q4qQq", overlaps=True)
     blocks = ceil_div(max(problem.rows, problem.segments), 4 * _THREADS)
     blocks = min(blocks, 8 * gpu.chip.multiprocessors)
 
@@ -66,8 +66,8 @@ def _too_many_to_count(problem: Problem, device: Device) -> Iterator[str]:
 
 def _build_counting(problem: Problem, device: Device) -> Run:
     gpu = open_gpu(device.index)
-    count = gpu.function(VARIANT, "count_keys", _GROUP_LAYOUT)
-    place = gpu.function(VARIANT, "place_keys", _GROUP_LAYOUT)
+    count = gpu.function(VARIANT, "count_keys", _GROUP_LAYOUT, overlaps=True)
+    place = gpu.function(VARIANT, "place_keys", _GROUP_LAYOUT, overlaps=True)
     warps = min(gpu.chip.shared_bytes // (4 * problem.segments) - 1, _MAX_WARPS)
     threads, most_warps = warps * WARP_SIZE, warps * gpu.chip.multiprocessors
 

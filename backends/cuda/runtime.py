@@ -17,6 +17,12 @@ from opsdispatch.backends.cuda.compiler import Variant, architecture_for, compil
 
 _MAX_ARGUMENT_BYTES = 32764
 _MAX_BLOCKS = 2**31 - 1
+_LAUNCH_CONFIG = "7I4x2QI12x"  # a CUlaunchConfig, padded to 64 bytes
+_ENTRY_POINTS_VERSION = 12000
+_OVERLAP_VERSION = 12030  # the first driver that can capture an overlapping launch in a graph
+
+# A CUlaunchAttribute that sets CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION.
+_OVERLAP = (ctypes.c_int64 * 9)(6, 1)
 
 
 class Chip(NamedTuple):
@@ -27,16 +33,17 @@ class Chip(NamedTuple):
     """The most that one block can have, which is about what one multiprocessor has."""
 
 
-class _ArgumentBuffer(threading.local):
-    """One for each thread, since a launch lets go of the GIL."""
+class _Buffers(threading.local):
+    """A set for each thread, since a launch lets go of the GIL."""
 
     def __init__(self) -> None:
-        self.data = ctypes.create_string_buffer(_MAX_ARGUMENT_BYTES)
-        self._pointer = ctypes.c_void_p(ctypes.addressof(self.data))
-        self.address = ctypes.addressof(self._pointer)
+        config_bytes = struct.calcsize(_LAUNCH_CONFIG)
+        config = ctypes.create_string_buffer(config_bytes + _MAX_ARGUMENT_BYTES)
+        arguments = (ctypes.c_void_p * 1)(ctypes.addressof(config) + config_bytes)
+        self.all = config, arguments, (ctypes.c_void_p * 1)()
 
 
-_arguments = _ArgumentBuffer()
+_buffers = _Buffers()
 
 
 def address(tensor: Tensor | None) -> int:
@@ -68,6 +75,8 @@ class Gpu:
             multiprocessors=self._attribute("MULTIPROCESSOR_COUNT"),
             shared_bytes=self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         )
+        version = _checked(self.driver.cuDriverGetVersion(), "read the driver's version")
+        self.can_overlap = version >= _OVERLAP_VERSION and int(self.architecture[3:]) >= 90
         self._modules: dict[Variant, Any] = {}
         self._lock = threading.Lock()
 
@@ -75,6 +84,16 @@ class Gpu:
         attribute = getattr(self.driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         result = self.driver.cuDeviceGetAttribute(attribute, self._device)
         return int(_checked(result, f"read {name}"))
+
+    def entry_point(self, name: str) -> Any:
+        """A driver function without cuda-python's conversions, which cost more than a launch."""
+        flags = self.driver.CUdriverProcAddress_flags.CU_GET_PROC_ADDRESS_LEGACY_STREAM
+        found = self.driver.cuGetProcAddress(name.encode(), _ENTRY_POINTS_VERSION, flags.value)
+        return ctypes.CFUNCTYPE(ctypes.c_int)(int(_checked(found[:2], f"find {name}")))
+
+    def check(self, status: int, action: str) -> None:
+        """Raises unless an entry point has succeeded."""
+        _checked((self.driver.CUresult(status),), action)
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
@@ -85,22 +104,28 @@ class Gpu:
         finally:
             self.driver.cuCtxPopCurrent()
 
-    def function(self, variant: Variant, name: str, layout: str) -> "Function":
-        """A kernel whose one argument is a struct with the given `struct` layout."""
+    def function(
+        self, variant: Variant, name: str, layout: str, overlaps: bool = False
+    ) -> "Function":
+        """A kernel whose one argument is a struct with the given `struct` layout.
+
+        If it `overlaps`, it may start before the kernel ahead of it has ended, and must call
+        `await_previous_kernel` before it touches what that one may be using.
+        """
         try:
-            return Function(self, self._load(variant, name), name, layout)
+            return Function(self, self._load(variant, name), name, layout, overlaps)
         except torch.OutOfMemoryError:
             if torch.cuda.is_current_stream_capturing():  # when nothing may be freed
                 raise
         # The driver puts code outside torch's allocator, whose idle blocks may fill the card.
         torch.cuda.empty_cache()
-        return Function(self, self._load(variant, name), name, layout)
+        return Function(self, self._load(variant, name), name, layout, overlaps)
 
     def _load(self, variant: Variant, name: str) -> Any:
         driver, attributes = self.driver, self.driver.CUfunction_attribute
         with self._lock, self.current():
             if variant not in self._modules:
-                code = compile_variant(variant, self.architecture)
+                code = compile_variant(variant, self.architecture + variant.architecture_suffix)
                 self._modules[variant] = _checked(driver.cuModuleLoadData(code), f"load {name}")
             found = driver.cuModuleGetFunction(self._modules[variant], name.encode())
             handle = _checked(found, f"find {name}")
@@ -116,38 +141,29 @@ class Gpu:
 class Function:
     """A loaded kernel."""
 
-    def __init__(self, gpu: Gpu, handle: Any, name: str, layout: str) -> None:
-        self._gpu, self._handle, self._name = gpu, handle, name
+    def __init__(self, gpu: Gpu, handle: Any, name: str, layout: str, overlaps: bool) -> None:
+        self._gpu, self._handle, self._name = gpu, ctypes.c_void_p(int(handle)), name
         self._context = int(gpu.context)
-        self._pack = struct.Struct(layout).pack_into
+        self._attributes = int(overlaps and gpu.can_overlap)
+        self._pack = struct.Struct(_LAUNCH_CONFIG + layout).pack_into
+        self._read_context = gpu.entry_point("cuCtxGetCurrent")
+        self._launch = gpu.entry_point("cuLaunchKernelEx")
 
     def launch(
         self, blocks: int, threads: int, shared_bytes: int, values: tuple[Any, ...], depth: int = 1
     ) -> None:
         """Queues a grid of `blocks` x `depth` blocks."""
-        gpu = self._gpu
-        if int(gpu.driver.cuCtxGetCurrent()[1]) != self._context:
-            with gpu.current():
+        config, arguments, context = _buffers.all
+        if self._read_context(context) or context[0] != self._context:
+            with self._gpu.current():
                 return self.launch(blocks, threads, shared_bytes, values, depth)
         if blocks > _MAX_BLOCKS:
             raise RuntimeError(f"{self._name} needs {blocks} blocks, more than a launch can have")
-        self._pack(_arguments.data, 0, *values)
-        stream = torch._C._cuda_getCurrentRawStream(gpu.index)
-        result = gpu.driver.cuLaunchKernel(
-            self._handle,
-            blocks,
-            depth,
-            1,
-            threads,
-            1,
-            1,
-            shared_bytes,
-            stream,
-            _arguments.address,
-            0,
-        )
-        if result[0]:
-            _checked(result, f"launch {self._name}")
+        stream = torch._C._cuda_getCurrentRawStream(self._gpu.index)
+        shape = blocks, depth, 1, threads, 1, 1, shared_bytes
+        self._pack(config, 0, *shape, stream, ctypes.addressof(_OVERLAP), self._attributes, *values)
+        if status := self._launch(config, self._handle, arguments, None):
+            self._gpu.check(status, f"launch {self._name}")
 
 
 @functools.cache

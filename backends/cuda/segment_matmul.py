@@ -88,7 +88,8 @@ def choose(problem: Problem, tensor_cores: bool) -> ProductTiling:
 
 def build(problem: Problem, device: Device, tensor_cores: bool) -> Run:
     gpu, chosen = open_gpu(device.index), choose(problem, tensor_cores)
-    kernel = gpu.function(chosen.variant("segment_matmul.cu"), "multiply", "6Q2q4if")
+    code = chosen.variant("segment_matmul.cu")
+    kernel = gpu.function(code, "multiply", "6Q2q4if", overlaps=True)
     k, n, shape = problem.k, problem.n, chosen.tiling.shape
     across, threads = ceil_div(n, shape.width), shape.threads
     shift = chosen.piece_shift(problem.rows, n, gpu.chip)

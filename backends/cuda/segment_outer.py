@@ -70,7 +70,9 @@ def piece_shift(problem: Problem, shape: Shape, chip: Chip) -> int:
 def build(problem: Problem, device: Device, tensor_cores: bool) -> Run:
     gpu, tiling = open_gpu(device.index), choose(problem, tensor_cores)
     code = variant(tiling, "segment_outer.cu")
-    multiply, finish = (gpu.function(code, name, _LAYOUT) for name in ("multiply", "finish"))
+    multiply, finish = (
+        gpu.function(code, name, _LAYOUT, overlaps=True) for name in ("multiply", "finish")
+    )
     k, n, shape = problem.k, problem.n, tiling.shape
     tiles = count_tiles(k, n, shape)
     shift = piece_shift(problem, shape, gpu.chip)

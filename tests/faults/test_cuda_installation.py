@@ -8,9 +8,11 @@ from unittest.mock import MagicMock
 
 import pytest
 import torch
+from torch.torch_version import TorchVersion
 
 from opsdispatch.backends.cuda import compiler, plans, runtime
 from opsdispatch.backends.cuda.toolchain import toolchain
+from opsdispatch.ops.plans import on_device
 from opsdispatch.plugin import Unavailable
 
 if sys.version_info >= (3, 11):
@@ -84,6 +86,7 @@ def card(monkeypatch):
     for name in (
         *("cuInit", "cuDeviceGet", "cuDeviceGetAttribute", "cuDevicePrimaryCtxRetain"),
         *("cuCtxPushCurrent", "cuModuleGetFunction", "cuFuncGetAttribute", "cuFuncSetAttribute"),
+        *("cuDriverGetVersion", "cuGetProcAddress"),
     ):
         getattr(driver, name).return_value = CUresult.CUDA_SUCCESS, 1
     driver.cuModuleLoadData = lambda code: (
@@ -108,3 +111,10 @@ def test_code_takes_the_room_of_idle_blocks_when_it_can(card, obstacle):
         card.load()
     setattr(card, obstacle, False)
     assert isinstance(card.load(), runtime.Function)
+
+
+def test_old_torch_refuses_a_host_plan_during_a_capture(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    monkeypatch.setattr(torch, "__version__", TorchVersion("2.10.0+cu128"))
+    with pytest.raises(RuntimeError, match=r"captured.*to be on cuda:0"):
+        on_device(torch.tensor([0, 3]), torch.device("cuda:0"))

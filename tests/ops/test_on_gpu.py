@@ -96,6 +96,35 @@ def test_graph_replays_with_another_plan(cuda, example, typed_products, name):
         function(f.x, wanted, f.w)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="it refuses a host plan in a capture")
+def test_graph_keeps_a_plan_that_came_from_the_host(cuda, example):
+    f, graph = example(cuda), torch.cuda.CUDAGraph()
+    segment_matmul(f.x, [0, 1, 1, 3], f.w)
+    with torch.cuda.graph(graph):
+        out = segment_matmul(f.x, [0, 1, 1, 3], f.w)
+    segment_matmul(f.x, [0, 3, 3, 3], f.w)
+    graph.replay()
+    assert out.tolist() == f.out
+
+
+def test_streams_that_fault_at_once_give_one_whole_message(cuda, example):
+    f, streams = example(cuda), [torch.cuda.Stream() for _ in range(4)]
+    segment_matmul(f.x, f.ptr, f.w)
+    bad = [torch.tensor([0, 1, 1, 3]).index_fill_(0, torch.tensor(i), -9 - i) for i in range(4)]
+    bad = [ptr.to(cuda) for ptr in bad]
+    for stream in streams:  # so that no allocation makes a stream wait later on
+        with torch.cuda.stream(stream):
+            segment_matmul(f.x, f.ptr, f.w)
+    torch.cuda._sleep(BUSY_CYCLES)
+    for stream, ptr in zip(streams, bad, strict=True):
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            segment_matmul(f.x, ptr, f.w)
+    torch.cuda.synchronize()
+    with pytest.raises(ValueError, match="|".join(rf"ptr\[{i}\] is {-9 - i}" for i in range(4))):
+        segment_matmul(f.x, f.ptr, f.w)
+
+
 def test_call_from_a_fresh_thread(cuda, example, typed_product):
     f = example(cuda, requires_grad=True)
     step(f, typed_product, f.types)  # so that no allocation makes the context current by the way

@@ -125,8 +125,8 @@ struct BlockOuter {
 };
 
 // Adds consecutive partial sums into `out` and `sums`. This block is one of `blocks` that share it.
-INLINE void add_partials(T* out, T* sums, const Sum* __restrict__ partials, i64 pieces, int k,
-                         int n, i64 block, i64 blocks) {
+INLINE void add_partials(T* out, T* sums, const Sum* partials, i64 pieces, int k, int n,
+                         i64 block, i64 blocks) {
   constexpr int kElements = 4, kBatch = 8;  // loads in flight
   const i64 matrix_size = i64(k) * n, stride = partial_size(k, n);
   const i64 size = sums ? stride : matrix_size, block_size = kElements * blockDim.x;

@@ -17,6 +17,24 @@ INLINE int lane_id() { return threadIdx.x % kWarpSize; }
 // The shuffle tells the compiler that the value is the same across the warp.
 INLINE int warp_id() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0); }
 
+// On Hopper a kernel can start while the one before it ends, which hides the time of a launch. It
+// then calls this before it touches memory, and must not mark its pointers `__restrict__`: such
+// loads may be moved ahead of the wait.
+INLINE void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Lets the next kernel start, once every block of this one has said so or ended.
+INLINE void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+INLINE void take_turn() { await_previous_kernel(), admit_next_kernel(); }
+
 template <class Integer>
 INLINE constexpr Integer ceil_div(Integer count, int size) {
   return (count + size - 1) / size;

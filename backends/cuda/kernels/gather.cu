@@ -115,6 +115,7 @@ struct SumArguments {
 
 // The pieces come first, since they take longest.
 extern "C" __global__ __launch_bounds__(kThreads) void start_sums(const SumArguments a) {
+  take_turn();
   const i64 task = i64(blockIdx.x) * a.teams() + a.team();
   if (task < a.multiples) {
     a.add_piece(task);
@@ -125,6 +126,7 @@ extern "C" __global__ __launch_bounds__(kThreads) void start_sums(const SumArgum
 
 // The block of a long segment's first piece does the work.
 extern "C" __global__ __launch_bounds__(kThreads) void finish_sums(const SumArguments a) {
+  take_turn();
   constexpr int kBatch = 8;
   __shared__ Sum shares[kThreads][kLength];
   const i64 first = blockIdx.x, segment = a.owners[first];

@@ -17,7 +17,7 @@ struct Piece {
 };
 
 // The leftover positions, from ptr[segments] up to `rows`, count as one more segment.
-INLINE Piece find_piece(const i64* __restrict__ ptr, i64 segments, i64 rows, int shift, i64 slot) {
+INLINE Piece find_piece(const i64* ptr, i64 segments, i64 rows, int shift, i64 slot) {
   Piece piece;
   piece.segment = find_last(segments + 1, [&](i64 s) { return (ptr[s] >> shift) + s <= slot; });
   piece.segment_begin = ptr[piece.segment];

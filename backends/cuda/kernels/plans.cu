@@ -8,7 +8,8 @@ struct Reporter {
   i64 site;
 
   INLINE void report(FaultKind kind, i64 position, i64 value, i64 bound) const {
-    if (fault[0] != 0) return;
+    // Two streams may fault at once. The host takes a negative site for no fault yet.
+    if (atomicCAS((u64*)fault, 0, ~0ULL) != 0) return;
     fault[1] = kind, fault[2] = position, fault[3] = value, fault[4] = bound;
     __threadfence_system();  // the host reads the rest once it sees the site
     fault[0] = site;
@@ -24,6 +25,7 @@ struct PtrArguments {
 
 // One block, so that all its threads learn of a fault before any returns.
 extern "C" __global__ void check_ptr(const PtrArguments a) {
+  take_turn();
   __shared__ u64 first_bad;
   if (threadIdx.x == 0) first_bad = a.length;
   __syncthreads();
@@ -61,6 +63,7 @@ struct IndexArguments {
 };
 
 extern "C" __global__ void copy_index(const IndexArguments a) {
+  take_turn();
   __shared__ u64 first_bad;
   if (threadIdx.x == 0) first_bad = a.length;
   __syncthreads();
@@ -78,6 +81,7 @@ extern "C" __global__ void copy_index(const IndexArguments a) {
 
 // One block, which has nothing to do unless an index was bad.
 extern "C" __global__ void spoil_segments(const IndexArguments a) {
+  take_turn();
   __shared__ u64 first_bad;
   if (threadIdx.x == 0) first_bad = a.length;
   __syncthreads();
@@ -122,6 +126,7 @@ struct GroupArguments {
 // A stable counting sort, for as many bins as fit in shared memory. First each block counts its
 // keys into a row of the workspace; a grid of one block skips this.
 extern "C" __global__ void count_keys(const GroupArguments a) {
+  take_turn();
   extern __shared__ int counts[];
   const int bins = a.segments + 1;
   for (int bin = threadIdx.x; bin < bins; bin += blockDim.x) counts[bin] = 0;
@@ -151,6 +156,7 @@ INLINE void exclusive_sum(int* counts, int length) {
 
 // Then each warp learns where its keys of each bin start, and places them in order.
 extern "C" __global__ void place_keys(const GroupArguments a) {
+  take_turn();
   extern __shared__ int starts[];  // of the bins; then a row for each warp, of places within them
   const int bins = a.segments + 1, warps = blockDim.x / kWarpSize;
   int* const places = starts + (1 + warp_id()) * bins;

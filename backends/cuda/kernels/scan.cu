@@ -17,7 +17,7 @@ struct Arguments {
   const T *values, *gates, *initial;
   const i64* ptr;
   unsigned* marks;  // a bit for each row that starts a segment; null if there is only one
-  u64* tree;
+  u64 *tree, *tickets;  // zero at first
   i64 batches, length, segments;  // the matrix has batches x length rows; `ptr` runs over `length`
   int width, heads;
   int columns, groups_per_warp;
@@ -40,6 +40,7 @@ struct Arguments {
 };
 
 extern "C" __global__ void mark_starts(const __grid_constant__ Arguments a) {
+  admit_next_kernel();
   const i64 i = i64(blockIdx.x) * blockDim.x + threadIdx.x;
   if (i >= a.batches * a.segments) return;
   const i64 batch = i < a.segments ? 0 : i / a.segments, segment = i - batch * a.segments;
@@ -211,23 +212,33 @@ extern "C" __global__ __launch_bounds__(kThreads,
   T* const values = reinterpret_cast<T*>(shared_bytes);  // the gates follow
 
   const Crew crew = {a.columns, a.groups_per_warp};
-  const unsigned turn = blockIdx.x / a.column_tiles, strip = blockIdx.x % a.column_tiles;
   const int height = crew.groups() * kItems;
-  auto tile_of = [&](unsigned turn) {
+  auto tile_of = [&](unsigned turn, unsigned strip) {
     const i64 top = i64(a.reverse ? a.row_tiles - 1 - turn : turn) * height;
     return Tile{a, top, int(strip) * a.columns, int(min(a.batches * a.length - top, i64(height)))};
   };
-  const Tile tile = tile_of(turn);
+
+  // CUDA may start blocks in any order. With tickets, a block waits only for ones that are running.
+  __shared__ unsigned ticket;
+  unsigned drawn = 0;
+  if (threadIdx.x == 0) drawn = atomicAdd(a.tickets, 1);
+  // Keeps device memory busy while blocks wait for each other, and evens out those waits.
+  if (const unsigned ahead = blockIdx.x / a.column_tiles + a.lead;
+      a.lead > 0 && ahead < a.row_tiles) {
+    const Tile later = tile_of(ahead, blockIdx.x % a.column_tiles);
+    later.prefetch(a.values);
+    if (kGated && a.heads == a.width) later.prefetch(a.gates);
+  }
+  if (threadIdx.x == 0) ticket = drawn;
+  __syncthreads();
+
+  const unsigned turn = ticket / a.column_tiles, strip = ticket % a.column_tiles;
+  const Tile tile = tile_of(turn, strip);
   const i64 top = tile.top;
   tile.fetch(values, a.values);
   if constexpr (kGated) tile.fetch_gates(values + kTileSize);
   cutlass::arch::cp_async_fence();
-  // Keeps device memory busy while blocks wait for each other, and evens out those waits.
-  if (a.lead > 0 && a.lead < a.row_tiles - turn) {
-    const Tile later = tile_of(turn + a.lead);
-    later.prefetch(a.values);
-    if (kGated && a.heads == a.width) later.prefetch(a.gates);
-  }
+  await_previous_kernel();  // `mark_starts`, which writes nothing but the marks
 
   const int lowest =
       crew.is_member() ? (a.reverse ? crew.groups() - 1 - crew.group : crew.group) * kItems : 0;

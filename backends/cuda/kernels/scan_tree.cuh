@@ -136,7 +136,7 @@ struct Tree {
       UNROLL
       for (int i = 0; i < kInFlight; ++i) {
         if (place - i <= last) break;
-        // Blocks start in the order of their numbers, so this node's is running or done.
+        // This node's block drew an earlier ticket, so it is running or done.
         while (!messages[i].has_come()) __nanosleep(32), messages[i].look(from[i]);
         joined = joined.then(messages[i].effect());
       }

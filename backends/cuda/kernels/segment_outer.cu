@@ -22,6 +22,7 @@ struct Arguments {
 };
 
 extern "C" __global__ __launch_bounds__(kThreads, MIN_BLOCKS) void multiply(const Arguments a) {
+  take_turn();
   const unsigned tiles = count_tiles(a.k, a.n);
   const Piece piece = find_piece(a.ptr, a.segments, a.rows, a.shift, blockIdx.x / tiles);
   // An empty segment's first piece still has zeros to write.
@@ -47,6 +48,7 @@ extern "C" __global__ __launch_bounds__(kThreads, MIN_BLOCKS) void multiply(cons
 // segment share out its elements, so a segment with more partials to add has more blocks to add
 // them.
 extern "C" __global__ void finish(const Arguments a) {
+  take_turn();
   const i64 multiple = i64(blockIdx.x + 1) << a.shift;
   const i64 segment = find_last(a.segments, [&](i64 s) { return a.ptr[s] < multiple; });
   const i64 begin = a.ptr[segment], end = a.ptr[segment + 1];

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import os
+import shutil
 import sys
 
 import pytest
@@ -115,6 +116,16 @@ def test_cache_keeps_each_architecture_apart(compilations):
     )
     assert first == again != other
     assert len(compilations) == 2
+
+
+def test_cache_follows_the_headers_that_a_source_includes(compilations, tmp_path, monkeypatch):
+    kernels = shutil.copytree(compiler._KERNELS, tmp_path / "kernels")
+    monkeypatch.setattr(compiler, "_KERNELS", kernels)
+    monkeypatch.setattr(compiler, "_digest", compiler._digest.__wrapped__)
+    for changed, expected in [("tiling.cuh", 1), ("tiling.cuh", 1), ("common.cuh", 2)]:
+        (kernels / changed).write_text((kernels / changed).read_text() + "\n")
+        compiler.compile_variant(plans.VARIANT, "sm_80")
+        assert len(compilations) == expected
 
 
 def test_truncated_entry_is_compiled_again(compilations, tmp_path):
