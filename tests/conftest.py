@@ -12,7 +12,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from opsdispatch.dispatch import record
-from opsdispatch.ops import bounds, gather, grouped, products, recurrences
+from opsdispatch.ops import bounds, direct, gather, grouped, products, recurrences
 
 settings.register_profile(
     "seeded",
@@ -58,7 +58,7 @@ def _requiring_native_backend(device, monkeypatch):
         return record(choice)
 
     # Unlike `explain`, this hears other threads too.
-    for module in products, gather, grouped, recurrences:
+    for module in products, direct, gather, grouped, recurrences:
         monkeypatch.setattr(module, "record", listen)
     yield device
     here = [choice for choice in choices if choice.problem.device == device]

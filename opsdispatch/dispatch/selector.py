@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
+from typing import Any
 
 import torch
 
@@ -18,6 +19,7 @@ from opsdispatch.plugin import Backend, Device, Kernel, Problem, Run, Unavailabl
 _CACHED_CHOICES = 4096
 
 _from_environment = environment.reader("OPSDISPATCH_BACKEND")
+_memos: list[dict[Any, Any]] = []
 _log = logging.getLogger("opsdispatch")
 
 
@@ -53,9 +55,13 @@ def select(
     heads: int = 1,
 ) -> Choice:
     """The kernel for a call with the device and dtype of `like`."""
-    request = request or _from_environment() or AUTO
-    sizes = k, n, heads, rows.bit_length(), segments.bit_length()
-    return _select(request, op, like.device, like.dtype, *sizes, flags)
+    request = request or default_request()
+    row_bits, segment_bits = rows.bit_length(), segments.bit_length()
+    return _select(request, op, like.device, like.dtype, k, n, heads, row_bits, segment_bits, flags)
+
+
+def default_request() -> str:
+    return _from_environment() or AUTO
 
 
 @functools.lru_cache(maxsize=_CACHED_CHOICES)
@@ -87,15 +93,27 @@ def _select(
     return choice
 
 
+def new_memo() -> dict[Any, Any]:
+    """A place to keep choices in, which is emptied when they no longer hold."""
+    _memos.append({})
+    return _memos[-1]
+
+
+def _clear_choices() -> None:
+    _select.cache_clear()
+    for memo in _memos:
+        memo.clear()
+
+
 def forget_choices() -> None:
     """For when the registry has been replaced."""
-    _select.cache_clear()
+    _clear_choices()
     _warn_once.cache_clear()
 
 
 if hasattr(os, "register_at_fork"):
     # A child may be unable to use a device that its parent had opened.
-    os.register_at_fork(after_in_child=_select.cache_clear)
+    os.register_at_fork(after_in_child=_clear_choices)
 
 
 def reasons_against(kernel: Kernel, problem: Problem, device: Device) -> list[str]:

@@ -47,7 +47,7 @@ class HeteroLinear(torch_geometric.nn.HeteroLinear):
                     f"HeteroLinear: x must have {weight.shape[1]} features, got {x.shape[1]}"
                 )
             out = typed_matmul(x, type_vec, weight, self.bias)
-        return out.to(x.dtype)  # as PyG's does under autocast
+        return out if out.dtype == x.dtype else out.to(x.dtype)  # as PyG's does under autocast
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         # A lazy weight cannot be detached.

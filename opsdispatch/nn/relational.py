@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from opsdispatch.dispatch import requested_backend
-from opsdispatch.ops import arguments, segment_sum
+from opsdispatch.ops import arguments
 from opsdispatch.ops.gather import weighted_sum
 from opsdispatch.ops.pairs import Pairs, find_pairs
 from opsdispatch.ops.plans import check_index, one_segment
 from opsdispatch.ops.products import checked_product
+from opsdispatch.ops.segment_sum import segment_sum
 from opsdispatch.plugin import sum_dtype
 
 

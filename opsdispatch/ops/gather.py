@@ -99,7 +99,7 @@ def run_sum(
     choice = record(
         select(backend, "segment_sum", inputs, 0, width, positions, segments, flags, heads)
     )
-    out = inputs.new_empty((segments, width))
+    out = inputs.new_empty(segments, width)
     has_terms = rows > 0 or positions == 0
     if not has_terms:
         out.zero_()

@@ -1,13 +1,21 @@
 """`segment_matmul` and `typed_matmul`."""
 
+from typing import cast
+
 from torch import Tensor
 from torch.jit._trace import is_tracing
 
 from opsdispatch.dispatch import requested_backend
-from opsdispatch.ops import arguments
+from opsdispatch.ops import arguments, direct
 from opsdispatch.ops.arguments import Integers
 from opsdispatch.ops.operator import library
-from opsdispatch.ops.plans import group_by_key, on_device
+from opsdispatch.ops.plans import (
+    group_by_key,
+    is_plain_vector,
+    on_device,
+    run_check_ptr,
+    run_group_by_key,
+)
 from opsdispatch.ops.products import check_operands, check_plan, product
 from opsdispatch.ops.segments import Segments, read_ptr, safe_ptr
 
@@ -32,6 +40,14 @@ def segment_matmul(
         backend: as OPSDISPATCH_BACKEND, which it overrides.
     """
     request = requested_backend(backend)
+    if known := direct.find("segment_matmul", inputs, other, bias, False, request):
+        rows, segments, device = fit = inputs.shape[0], known.segments, known.device
+        if type(ptr) is Segments:
+            if ptr._order is None and (ptr._fits == fit or ptr._learns_that_it_fits(fit)):
+                return known.apply(inputs, other, bias, ptr._ptr, None)
+        elif is_plain_vector(ptr, segments + 1, device):
+            offsets = run_check_ptr(cast(Tensor, ptr), rows, "segment_matmul:ptr")
+            return known.apply(inputs, other, bias, offsets, None)
     inputs, other, bias = _operands("segment_matmul", inputs, other, bias)
     rows = inputs.shape[0]
     offsets = read_ptr("segment_matmul", ptr, inputs, rows)
@@ -62,6 +78,15 @@ def typed_matmul(
         backend: as OPSDISPATCH_BACKEND, which it overrides.
     """
     request = requested_backend(backend)
+    ordered = type(type_vec) is not Segments or type_vec._order is not None
+    if known := direct.find("typed_matmul", inputs, other, bias, ordered, request):
+        rows, segments, device = fit = inputs.shape[0], known.segments, known.device
+        if type(type_vec) is Segments:
+            if type_vec._fits == fit or type_vec._learns_that_it_fits(fit):
+                return known.apply(inputs, other, bias, type_vec._ptr, type_vec._order)
+        elif is_plain_vector(type_vec, rows, device):
+            plan = run_group_by_key(cast(Tensor, type_vec), segments, "typed_matmul:type_vec")
+            return known.apply(inputs, other, bias, *plan)
     inputs, other, bias = _operands("typed_matmul", inputs, other, bias)
     ptr, order = _plan_of_types(type_vec, inputs, other.shape[0])
     out: Tensor = product(inputs, other, bias, ptr, order, request)

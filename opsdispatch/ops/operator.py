@@ -26,6 +26,7 @@ _CONSTANTS = frozenset([type(None), bool, int, str])
 
 _below_autograd = torch._C._AutoDispatchBelowAutograd
 _transforming = torch._C._are_functorch_transforms_active
+_is_tracing = torch._C._is_tracing
 _requires_grad = torch._C._any_requires_grad
 _is_included = torch._C._dispatch_tls_is_dispatch_key_included
 _has_storage = torch._C._has_storage
@@ -140,6 +141,30 @@ def _with_traced_sizes(op: Any, schema: str) -> Callable[..., Any]:
 
     library.impl(name, run, "CompositeImplicitAutograd")
     return lambda *args: (twin if isinstance(args[size], Tensor) else op)(*args)
+
+
+def is_undisturbed() -> bool:
+    """Whether nothing watches or transforms the calls, except autograd's backward mode."""
+    return not (
+        torch.compiler.is_compiling()
+        or _transforming()
+        or _is_tracing()
+        or forward_ad._current_level >= 0
+        or _is_included(_OLD_VMAP)
+        or _dispatch_modes()
+        or _function_modes()
+        or _profiling()
+    )
+
+
+def is_plain(value: Any) -> bool:
+    """Whether it is a dense tensor with some elements, whose memory holds just their values."""
+    return bool(
+        type(value) in _PLAIN_TENSORS
+        and _has_storage(value)
+        and value.data_ptr()
+        and not (value.is_neg() or value.is_conj() or value.is_nested)
+    )
 
 
 def is_plain_eager(*tensors: Tensor | None) -> bool:

@@ -1,12 +1,14 @@
 """The operators that build plans. Whatever comes in, what comes out is safe to give a kernel."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from opsdispatch.dispatch import select
 from opsdispatch.dispatch.request import AUTO
 from opsdispatch.ops import bounds
-from opsdispatch.ops.operator import define, is_recording
+from opsdispatch.ops.operator import define, is_plain, is_recording
 
 ANY_ROWS = -1
 
@@ -39,11 +41,21 @@ def require_plan_tensors(inputs: Tensor, *vectors: Tensor | None) -> None:
             )
 
 
+def is_plain_vector(value: Any, length: int, device: torch.device) -> bool:
+    """Whether a plan's kernel could take it as it is."""
+    return (
+        is_plain(value)
+        and value.dtype is torch.int64
+        and value.shape == (length,)
+        and value.device == device
+    )
+
+
 def _checked_ptr_shape(ptr: Tensor, rows: int, label: str) -> Tensor:
     return ptr.new_empty(ptr.shape[0], dtype=torch.int64)
 
 
-def _check_ptr(ptr: Tensor, rows: int, label: str) -> Tensor:
+def run_check_ptr(ptr: Tensor, rows: int, label: str) -> Tensor:
     ptr = as_int64(ptr)
     out = torch.empty_like(ptr)
     choice = select(AUTO, "check_ptr", ptr, 0, 0, 0, ptr.shape[0] - 1)
@@ -69,7 +81,7 @@ def _groups_shape(keys: Tensor, count: int, label: str) -> tuple[Tensor, Tensor]
     return ptr, ptr.new_empty(keys.shape[0])
 
 
-def _group_by_key(keys: Tensor, count: int, label: str) -> tuple[Tensor, Tensor]:
+def run_group_by_key(keys: Tensor, count: int, label: str) -> tuple[Tensor, Tensor]:
     keys = as_int64(keys)
     ptr, order = _groups_shape(keys, count, label)
     choice = select(AUTO, "group_by_key", keys, 0, 0, keys.shape[0], count)
@@ -81,15 +93,21 @@ def _upload(vector: Tensor, where: str) -> Tensor:
     device = torch.device(where)
     if device.type != "cuda":
         return vector.to(device)
+    capturing = torch.cuda.is_current_stream_capturing()
+    if capturing and torch.__version__ < "2.11":  # its pinned allocator would spoil the capture
+        raise RuntimeError(
+            f"while a CUDA graph is captured, torch {torch.__version__} needs offsets, types and "
+            f"indices to be on {device}, not on the host"
+        )
     # A copy from pageable memory would wait for the GPU.
     pinned = torch.empty_like(vector, pin_memory=True).copy_(vector)
-    if torch.cuda.is_current_stream_capturing():
+    if capturing:
         _held_for_graphs.append(pinned)
     return pinned.to(device, non_blocking=True)
 
 
 check_ptr = define(
-    "check_ptr(Tensor ptr, SymInt rows, str label) -> Tensor", _check_ptr, _checked_ptr_shape
+    "check_ptr(Tensor ptr, SymInt rows, str label) -> Tensor", run_check_ptr, _checked_ptr_shape
 )
 check_index = define(
     "check_index(Tensor index, Tensor ptr, SymInt rows, str label) -> (Tensor, Tensor)",
@@ -98,7 +116,7 @@ check_index = define(
 )
 group_by_key = define(
     "group_by_key(Tensor keys, SymInt count, str label) -> (Tensor, Tensor)",
-    _group_by_key,
+    run_group_by_key,
     _groups_shape,
 )
 upload = define(

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opsdispatch.dispatch import record, select
+from opsdispatch.dispatch import Choice, record, select
 from opsdispatch.ops import bounds
 from opsdispatch.ops.arguments import require_like, require_values
 from opsdispatch.ops.operator import Args, Needs, add_terms, define, is_recording
@@ -47,11 +47,26 @@ def check_plan(
         )
 
 
+def precision() -> str:
+    """`torch.backends.cuda.matmul.fp32_precision`. The older getters raise once that is set."""
+    return torch._C._get_fp32_precision_getter("cuda", "matmul")
+
+
 def precision_flags(inputs: Tensor) -> tuple[str, ...]:
-    if inputs.dtype != torch.float32 or not inputs.is_cuda:
-        return ()
-    # `torch.backends.cuda.matmul.fp32_precision`. The older getters raise once that has been set.
-    return ("tf32",) if torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32" else ()
+    allowed = inputs.dtype == torch.float32 and inputs.is_cuda and precision() == "tf32"
+    return ("tf32",) if allowed else ()
+
+
+def outer_flags(inputs: Tensor, bias: bool, ordered: bool) -> tuple[str, ...]:
+    return precision_flags(inputs) + ("order",) * ordered + ("bias",) * bias
+
+
+def matmul_flags(inputs: Tensor, other: Tensor, bias: bool, ordered: bool) -> tuple[str, ...]:
+    """`other` or its transpose must be contiguous."""
+    flags = outer_flags(inputs, bias, ordered)
+    if not other.is_contiguous():
+        flags += ("transposed",)
+    return (*flags, "zero_leftover") if bounds.mode() == "warn" else flags
 
 
 def _fill_leftover(out: Tensor, ptr: Tensor, order: Tensor | None, value: float) -> None:
@@ -87,25 +102,27 @@ def run_product(
 ) -> Tensor:
     rows, (segments, k, n) = inputs.shape[0], other.shape
     require_plan_tensors(inputs, ptr, order)
-    flags = precision_flags(inputs)
-    if not other.is_contiguous():
-        if other.mT.is_contiguous():
-            flags += ("transposed",)
-        else:
-            other = other.contiguous()
-    if order is not None:
-        flags += ("order",)
-    if bias is not None:
-        flags += ("bias",)
-        bias = bias.contiguous()
-    if bounds.mode() == "warn":
-        flags += ("zero_leftover",)
+    if not (other.is_contiguous() or other.mT.is_contiguous()):
+        other = other.contiguous()
+    flags = matmul_flags(inputs, other, bias is not None, order is not None)
     choice = record(select(backend, "segment_matmul", inputs, k, n, rows, segments, flags))
-    out = inputs.new_empty((rows, n))
-    if rows and n:
-        choice.run(out, inputs.contiguous(), ptr, order, other, bias)
-        if not choice.fills_leftover:
-            _fill_leftover(out, ptr, order, choice.problem.leftover)
+    if not (rows and n):
+        return inputs.new_empty(rows, n)
+    return multiply(choice, inputs, other, None if bias is None else bias.contiguous(), ptr, order)
+
+
+def multiply(
+    choice: Choice,
+    inputs: Tensor,
+    other: Tensor,
+    bias: Tensor | None,
+    ptr: Tensor,
+    order: Tensor | None,
+) -> Tensor:
+    out = inputs.new_empty(inputs.shape[0], choice.problem.n)
+    choice.run(out, inputs.contiguous(), ptr, order, other, bias)
+    if not choice.fills_leftover:
+        _fill_leftover(out, ptr, order, choice.problem.leftover)
     return out
 
 
@@ -113,7 +130,7 @@ def _outer_shapes(
     inputs: Tensor, grads: Tensor, ptr: Tensor, order: Tensor | None, with_sums: bool, backend: str
 ) -> tuple[Tensor, Tensor]:
     segments, k, n = ptr.shape[0] - 1, inputs.shape[1], grads.shape[1]
-    return inputs.new_empty((segments, k, n)), inputs.new_empty((segments, n if with_sums else 0))
+    return inputs.new_empty(segments, k, n), inputs.new_empty(segments, n if with_sums else 0)
 
 
 def run_outer(
@@ -121,11 +138,7 @@ def run_outer(
 ) -> tuple[Tensor, Tensor]:
     out, sums = _outer_shapes(inputs, grads, ptr, order, with_sums, backend)
     rows, (segments, k, n) = inputs.shape[0], out.shape
-    flags = precision_flags(inputs)
-    if order is not None:
-        flags += ("order",)
-    if with_sums:
-        flags += ("bias",)
+    flags = outer_flags(inputs, with_sums, order is not None)
     choice = record(select(backend, "segment_outer", inputs, k, n, rows, segments, flags))
     if out.numel() or sums.numel():
         wanted = sums if with_sums else None
@@ -186,12 +199,14 @@ class _OuterDerivatives:
         return add_terms(d_out, by_grads), d_sums
 
 
+PRODUCT_DERIVATIVES = _ProductDerivatives()
+
 product = define(
     "product(Tensor inputs, Tensor other, Tensor? bias, Tensor ptr, Tensor? order, str backend)"
     " -> Tensor",
     run_product,
     _product_shape,
-    _ProductDerivatives(),
+    PRODUCT_DERIVATIVES,
     guard=guard_product,
 )
 outer = define(

@@ -10,7 +10,14 @@ from torch.utils import _pytree as pytree
 
 from opsdispatch.ops.arguments import Integers, begin_call, integer_vector, require_reachable
 from opsdispatch.ops.operator import has_values, is_recording
-from opsdispatch.ops.plans import ANY_ROWS, check_ptr, group_by_key, on_device, one_segment
+from opsdispatch.ops.plans import (
+    ANY_ROWS,
+    check_ptr,
+    group_by_key,
+    is_plain_vector,
+    on_device,
+    one_segment,
+)
 
 
 class Segments:
@@ -19,13 +26,15 @@ class Segments:
     It is immutable and owns its tensors: later writes to what it was built from do not reach it.
     """
 
-    __slots__ = ("_end", "_order", "_ptr")
+    __slots__ = ("_end", "_fits", "_order", "_ptr")
 
     def __init__(self, *, _ptr: Tensor, _order: Tensor | None = None, _end: Any = None) -> None:
         """Private: use `from_ptr`, `from_sizes` or `from_types`."""
         self._ptr = _ptr
         self._order = _order
         self._end = _end
+        # The rows, segments and device of the last product that could take it as it is.
+        self._fits: tuple[int, int, torch.device] | None = None
 
     @staticmethod
     def from_ptr(ptr: "Integers | Segments") -> "Segments":
@@ -80,6 +89,19 @@ class Segments:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unflatten, (_flatten(self)[0], None)
+
+    def _learns_that_it_fits(self, fit: tuple[int, int, torch.device]) -> bool:
+        rows, segments, device = fit
+        lengths = [(self._ptr, segments + 1)]
+        if self._order is not None:
+            lengths.append((self._order, rows))
+        elif not self._ends_at(rows):
+            return False
+        for vector, length in lengths:
+            if not (is_plain_vector(vector, length, device) and vector.is_contiguous()):
+                return False
+        self._fits = fit
+        return True
 
     def _ends_at(self, rows: int) -> bool:
         """Whether it is known, without waiting for a GPU, that `ptr[-1] == rows`."""

@@ -1,0 +1,139 @@
+"""The ragged product in plain eager code, where a small call is bound by the host.
+
+The operands' checks and the choice of kernels depend only on a few traits, so they are done once
+for each set of those. Whatever is not plain takes the operator in `products.py`.
+"""
+
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import _SingleLevelFunction
+
+from opsdispatch.dispatch import Choice, record, selector
+from opsdispatch.ops import bounds, products
+from opsdispatch.ops.operator import is_plain, is_undisturbed
+
+_MAX_REMEMBERED = 1024
+
+_remembered: dict[tuple[Any, ...], "Product | None"] = selector.new_memo()
+_requires_grad = torch._C._any_requires_grad
+_is_autocasting = torch._C._is_any_autocast_enabled
+
+
+def find(
+    function: str, inputs: Any, other: Any, bias: Any, ordered: bool, request: str
+) -> "Product | None":
+    """The product for these operands; None if the call is not plain. Raises if they are bad."""
+    if not (is_undisturbed() and is_plain(inputs) and is_plain(other)) or _is_autocasting():
+        return None
+    if bias is None:
+        of_bias = None
+    elif is_plain(bias):
+        of_bias = bias.dtype, bias.device, bias.shape, bias.is_contiguous()
+    else:
+        return None
+    shape = inputs.shape
+    if len(shape) != 2:
+        return None
+    request = request or selector.default_request()
+    traits = (
+        (inputs.dtype, inputs.device, shape[0].bit_length(), shape[1]),
+        (other.dtype, other.device, other.shape, other.stride()),
+        of_bias,
+        (ordered, request, bounds.mode(), products.precision()),
+    )
+    bounds.report_pending()
+    try:
+        return _remembered[traits]
+    except KeyError:
+        products.check_operands(function, inputs, other, bias)
+    is_dense = (other.is_contiguous() or other.mT.is_contiguous()) and (not of_bias or of_bias[3])
+    takes = is_dense and inputs.is_floating_point() and inputs.numel() and other.numel()
+    found = Product(inputs, other, bias, ordered, request) if takes else None
+    if len(_remembered) >= _MAX_REMEMBERED:
+        _remembered.clear()
+    _remembered[traits] = found
+    return found
+
+
+class Product:
+    """The kernels for one set of traits, each chosen when it is first needed."""
+
+    def __init__(
+        self, inputs: Tensor, other: Tensor, bias: Tensor | None, ordered: bool, request: str
+    ) -> None:
+        self.segments, self.k, self.n = other.shape
+        self.device, self.request, self.precision = inputs.device, request, products.precision()
+        self.strides = other.stride()
+        self._like, self._rows = inputs.new_empty(0), inputs.shape[0]
+        self._flags = products.matmul_flags(inputs, other, bias is not None, ordered)
+        self._back_flags = products.matmul_flags(inputs, other.mT, False, ordered)
+        self._outer_flags = products.outer_flags(inputs, bias is not None, ordered)
+
+    def _select(self, op: str, k: int, n: int, flags: tuple[str, ...]) -> Choice:
+        return selector.select(self.request, op, self._like, k, n, self._rows, self.segments, flags)
+
+    @cached_property
+    def forward(self) -> Choice:
+        return self._select("segment_matmul", self.k, self.n, self._flags)
+
+    @cached_property
+    def for_inputs(self) -> Choice:
+        return self._select("segment_matmul", self.n, self.k, self._back_flags)
+
+    @cached_property
+    def for_other(self) -> Choice:
+        return self._select("segment_outer", self.k, self.n, self._outer_flags)
+
+    def apply(
+        self, inputs: Tensor, other: Tensor, bias: Tensor | None, ptr: Tensor, order: Tensor | None
+    ) -> Tensor:
+        """The plan must be sound, and fit the operands."""
+        wanted = torch.is_grad_enabled() and _requires_grad(inputs, other, bias)
+        if wanted and not torch.is_inference_mode_enabled():
+            out: Tensor = _record_product(inputs, other, bias, (self, ptr, order))
+            return out
+        return products.multiply(record(self.forward), inputs, other, bias, ptr, order)
+
+
+class SegmentMatmul(_SingleLevelFunction):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, other: Tensor, bias: Tensor | None, rest: Any) -> Tensor:
+        product, ptr, order = rest
+        for_inputs, for_other, _, _ = ctx.needs_input_grad
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(
+            inputs if for_other else None, other if for_inputs else None, ptr, order
+        )
+        ctx.product, ctx.has_bias = product, bias is not None
+        return products.multiply(record(product.forward), inputs, other, bias, ptr, order)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> Any:
+        if grad is None:
+            return None, None, None, None
+        product, needs_grad = ctx.product, ctx.needs_input_grad
+        inputs, other, ptr, order = ctx.saved_tensors
+        for_inputs, for_other, for_bias, _ = needs_grad
+        if (
+            torch.is_grad_enabled()  # this pass has derivatives too
+            or not (is_undisturbed() and is_plain(grad) and for_other and for_bias == ctx.has_bias)
+            or products.precision() != product.precision
+            or not is_plain(inputs)  # a hook on saved tensors may have put anything in their place
+            or (for_inputs and not (is_plain(other) and other.stride() == product.strides))
+        ):
+            args = inputs, other, None, ptr, order, product.request
+            return *products.PRODUCT_DERIVATIVES.backward(args, needs_grad, grad), None
+        grad, d_inputs = grad.contiguous(), None
+        if for_inputs:
+            choice = record(product.for_inputs)
+            d_inputs = products.multiply(choice, grad, other.mT, None, ptr, order)
+        d_other = grad.new_empty(product.segments, product.k, product.n)
+        d_bias = grad.new_empty(product.segments, product.n) if for_bias else None
+        record(product.for_other).run(d_other, d_bias, inputs.contiguous(), grad, ptr, order)
+        return d_inputs, d_other, d_bias, None
+
+
+_record_product: Any = SegmentMatmul.apply  # type: ignore[attr-defined]
