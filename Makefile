@@ -39,7 +39,7 @@ lint: setup
 	$(BIN)/mypy
 
 bench: setup
-	$(BIN)/python -m opsdispatch.bench $(ARGS)
+	$(BIN)/python -m opsdispatch bench $(ARGS)
 
 shaders: $(LAVAPIPE)
 	$(ON_LAVAPIPE) $(PYTHON) backends/vulkan/shaders.py --glslc "$${GLSLC:-glslc}"

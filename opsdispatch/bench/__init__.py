@@ -1,1 +1,20 @@
 """Workloads, peers and floors. Every measured figure comes from here."""
+
+# Each is a module of this package with `jobs(settings: Settings) -> Iterator[Job]`.
+SUITES = (
+    "forward",
+    "input-gradient",
+    "weight-gradient",
+    "layer",
+    "host",
+    "scaling",
+    "choice",
+    "first-step",
+    "gather",
+    "rgcn",
+    "hgt",
+    "scan",
+    "vulkan-kernels",
+    "vulkan-scans",
+    "vulkan-transfers",
+)

@@ -1,119 +1,116 @@
-"""Times opsdispatch beside its peers. Every result is checked against float64 first."""
+"""Runs the suites that `opsdispatch bench` was asked for, and reports on them."""
 
 import argparse
+import contextlib
 import importlib
-import json
 import sys
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import torch
+from tqdm import tqdm
 
-from opsdispatch.bench import graphs, report
-from opsdispatch.bench.comparison import Settings
-from opsdispatch.bench.workloads import PRECISIONS
+from opsdispatch import use_backend
+from opsdispatch.bench import SUITES, backends, chart, report, results
+from opsdispatch.bench.comparison import Job
+from opsdispatch.bench.results import Record
+from opsdispatch.bench.settings import Settings
+from opsdispatch.bench.workloads import PRECISIONS, WORKLOADS
 
-# Each is a module of this package with `run(settings: Settings) -> Iterator[Comparison]`.
-SUITES = (
-    "forward",
-    "gradient",
-    "layer",
-    "first-step",
-    "gather",
-    "rgcn",
-    "hgt",
-    "scan",
-    "scan-all-peers",
-    "vulkan-kernels",
-    "vulkan-scans",
-    "vulkan-transfers",
-)
-
-
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="python -m opsdispatch.bench", description=__doc__)
-    add_to(parser)
-    return run(parser.parse_args(argv))
-
-
-def add_to(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("suites", nargs="*", type=_suite, metavar="suite", help=f"{', '.join(SUITES)} (all)")
-    add("--device", type=_device, help="cpu, cuda or cuda:N (the GPU if there is one)")
-    add("--json", type=Path, metavar="FILE", help="also write the results here")
-    add("--width", type=_width, action="append", help="in place of a suite's widths; repeatable")
-    add("--precision", choices=PRECISIONS, action="append", help="likewise for its precisions")
-    add("--seconds", type=float, help="timing for each row (1 on a CPU, 0.1 on a GPU)")
-    add(
-        "--graph",
-        type=_graph,
-        metavar="FILE",
-        help="tab-separated triples, gzipped or not, for gather, rgcn and hgt (a synthetic graph)",
-    )
-    parser.set_defaults(run=run)
+SECONDS = {"cpu": 0.3, "cuda": 0.1}
 
 
 def run(arguments: argparse.Namespace) -> int:
-    """Returns 1 if any result was wrong."""
-    device = arguments.device or torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    settings = Settings(
-        device=device,
-        budget=arguments.seconds or (1.0 if device.type == "cpu" else 0.1),
-        widths=arguments.width or (),
-        precisions=[PRECISIONS[name] for name in arguments.precision or ()],
-        graph=arguments.graph,
+    """Returns 1 if any call of ours was wrong or raised."""
+    if arguments.list:
+        for workload in WORKLOADS.values():
+            shapes = ", ".join(f"{k}x{n}" for k, n in workload.shapes)
+            print(f"{workload} at {shapes}\n  {workload.source}")
+        return 0
+    machine, records = _saved(arguments) if arguments.from_json else _measured(arguments)
+    print(f"\n{report.summary(records)}", flush=True)
+    faults = sum(
+        row["role"] == "ours" and row["status"] in ("wrong", "failed")
+        for record in records
+        for row in record["rows"]
     )
-    results: dict[str, Any] = {"machine": report.machine(device), "comparisons": []}
-    _save(results, arguments.json)  # a bad path fails now, not after the measuring
-    print(", ".join(f"{key} {value}" for key, value in results["machine"].items()))
-    print("Median wall time per call, and its ratio to the first row's.", flush=True)
-    wrong = 0
-    for suite in arguments.suites or SUITES:
+    if faults:
+        print(f"\nCalls of ours that were wrong or raised: {faults}", file=sys.stderr)
+    if arguments.chart:
+        chart.draw(arguments.chart, records, machine)
+    return 1 if faults else 0
+
+
+def _saved(arguments: argparse.Namespace) -> tuple[Record, list[Record]]:
+    machines: Record = {}
+    records: list[Record] = []
+    for path in arguments.from_json:
+        machine, saved = results.read(path)
+        print(report.machine_line(machine))
+        machines.update(machine)
+        records += [each for each in saved if each["suite"] in (arguments.suites or SUITES)]
+    if arguments.chart:
+        chart.require_drawable(arguments.chart, [each["suite"] for each in records])
+    return machines, records
+
+
+def _measured(arguments: argparse.Namespace) -> tuple[Record, list[Record]]:
+    suites = list(dict.fromkeys(arguments.suites or SUITES))
+    if arguments.chart:
+        chart.require_drawable(arguments.chart, suites)
+    if arguments.threads:
+        torch.set_num_threads(arguments.threads)
+    runs = list(_settings(arguments))
+    if not runs:
+        raise SystemExit(f"no tensors here suit --backend {', '.join(arguments.backend)}")
+    machine = results.machine([settings.device for settings in runs])
+    writer = results.Writer(arguments.json, machine)
+    print(f"{report.machine_line(machine)}\n{report.LEGEND}", flush=True)
+    records = []
+    work = list(_jobs(suites, runs, only_asked=bool(arguments.backend and not arguments.suites)))
+    # In a log, each update is a line more.
+    with tqdm(work, leave=False, mininterval=0.1 if sys.stderr.isatty() else 10) as progress:
+        for suite, settings, job in progress:
+            progress.set_description(f"{suite} on {settings.device}", refresh=sys.stderr.isatty())
+            torch.manual_seed(0)
+            with use_backend(settings.backend) if settings.backend else contextlib.nullcontext():
+                record = results.as_record(suite, settings.device, job())
+            records.append(record)
+            writer.add(record)
+            with tqdm.external_write_mode() if sys.stderr.isatty() else contextlib.nullcontext():
+                print(f"\n{report.table(record)}", flush=True)
+    return machine, records
+
+
+def _settings(arguments: argparse.Namespace) -> Iterator[Settings]:
+    """One for each device whose tensors a wanted backend takes."""
+    kinds = ["cuda", "cpu"] if torch.cuda.is_available() else ["cpu"]
+    for device in [arguments.device] if arguments.device else map(torch.device, kinds):
+        if requests := backends.requests(device, arguments.backend or ()):
+            yield Settings(
+                device=device,
+                budget=arguments.seconds or SECONDS[device.type],
+                widths=arguments.width or (),
+                precisions=[PRECISIONS[name] for name in arguments.precision or ()],
+                workloads=[WORKLOADS[name] for name in arguments.workload or ()],
+                graph=arguments.graph,
+                backend=requests[0],
+                other_backends=[each for each in requests[1:] if each],
+                max_bytes=arguments.max_gb and arguments.max_gb * 1e9,
+                without=arguments.without or (),
+                slow_peers=arguments.slow_peers,
+            )
+
+
+def _jobs(
+    suites: Sequence[str], runs: Sequence[Settings], only_asked: bool
+) -> Iterator[tuple[str, Settings, Job]]:
+    requests = [each or "" for one in runs for each in (one.backend, *one.other_backends)]
+    wants_vulkan = not only_asked or any("vulkan" in each.lower() for each in requests)
+    for suite in suites:
         module = importlib.import_module(f"opsdispatch.bench.{suite.replace('-', '_')}")
-        torch.manual_seed(0)
-        for comparison in module.run(settings):
-            print(f"\n{report.as_table(suite, comparison)}", flush=True)
-            wrong += sum(row.timing is None for row in comparison.rows)
-            results["comparisons"].append(report.as_json(suite, comparison))
-            _save(results, arguments.json)
-    if wrong:
-        print(f"\nWrong results, which were not timed: {wrong}", file=sys.stderr)
-    return 1 if wrong else 0
-
-
-def _save(results: dict[str, Any], path: Path | None) -> None:
-    if path is not None:
-        try:
-            path.write_text(json.dumps(results, indent=2) + "\n", encoding="utf-8")
-        except OSError as error:
-            raise SystemExit(f"cannot write {path}: {error.strerror}") from error
-
-
-def _suite(name: str) -> str:
-    if name not in SUITES:
-        raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(SUITES)}")
-    return name
-
-
-def _graph(name: str) -> graphs.Graph:
-    try:
-        return graphs.read(Path(name))
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from error
-
-
-def _width(text: str) -> int:
-    if not text.isdecimal() or int(text) == 0:
-        raise argparse.ArgumentTypeError(f"expected a whole number above 0, got {text!r}")
-    return int(text)
-
-
-def _device(name: str) -> torch.device:
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    known = ["cpu", "cuda", *gpus] if gpus else ["cpu"]
-    if name not in known:
-        raise argparse.ArgumentTypeError(
-            f"{name!r} is not one of this machine's: {', '.join(known)}"
-        )
-    return torch.device(name)
+        chosen = runs
+        if suite.startswith("vulkan"):  # they name their own backends, and find their own device
+            chosen = [replace(runs[0], backend=None)] if wants_vulkan else []
+        for settings in chosen:
+            yield from ((suite, settings, job) for job in module.jobs(settings))

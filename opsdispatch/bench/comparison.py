@@ -1,45 +1,38 @@
-"""What a suite is given and what it yields, and the usual way between: check, then time."""
+"""The way from contenders to a comparison: check each, then time those that are right."""
 
-import itertools
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from opsdispatch import explain
+from opsdispatch import BackendError, explain
 from opsdispatch.bench import oracle
-from opsdispatch.bench.graphs import Graph
 from opsdispatch.bench.memory import peak_bytes
+from opsdispatch.bench.settings import Settings
 from opsdispatch.bench.timing import Timing, interleave, time_batch
-from opsdispatch.bench.workloads import Precision, usual_precisions
+from opsdispatch.bench.workloads import Precision, Workload
+from opsdispatch.dispatch.registry import describe
 
 # Nothing is compiled on a CPU, so a first call this long is not worth repeating.
 LONG_CPU_CALL_SECONDS = 5.0
 
+REUSED = "reused"  # the plan, or a peer's offsets, were made before the clock started
+INCLUDED = "included"
 
-@dataclass(frozen=True)
-class Settings:
-    device: torch.device
-    budget: float  # seconds of timing for each contender
-    widths: Sequence[int] = ()  # empty: the suite's own
-    precisions: Sequence[Precision] = ()
-    graph: Graph | None = None  # None: a synthetic one
-
-    def sweep(
-        self, widths: Sequence[int], precisions: Sequence[Precision] = ()
-    ) -> Iterator[tuple[Precision, int]]:
-        """A suite's own precisions and widths, unless others were asked for."""
-        chosen = self.precisions or precisions or usual_precisions(self.device)
-        return itertools.product(chosen, self.widths or widths)
+Role = Literal["ours", "peer", "baseline"]
+Status = Literal["timed", "wrong", "failed", "skipped"]
 
 
 @dataclass(frozen=True)
 class Case:
-    workload: str
+    workload: Workload | str
     precision: Precision
     k: int | None = None  # None where it differs from group to group
     n: int | None = None
+    variant: str = ""
 
 
 @dataclass(frozen=True)
@@ -50,32 +43,48 @@ class Contender:
     # that computes something else.
     expected: Callable[[], Tensor | Sequence[Tensor]] | None
     error: Callable[[Sequence[Tensor], Sequence[Tensor]], float] = oracle.worst_error
+    is_peer: bool = False
+    plan: str = ""  # REUSED or INCLUDED, where there is one
+    skip: str = ""  # why it is not to be run
+
+    @property
+    def role(self) -> Role:
+        return "baseline" if self.expected is None else "peer" if self.is_peer else "ours"
 
 
 @dataclass(frozen=True)
 class Row:
     name: str
-    kernels: Sequence[str]  # each `backend/kernel` that ran; empty for a peer
-    error: float | None
-    timing: Timing | None  # None if the result was wrong
-    peak_bytes: int | None = None  # of the first call, which builds any plan
+    kernels: Sequence[str] = ()  # each `backend/kernel` that ran
+    error: float | None = None
+    timing: Timing | None = None  # None unless the status is "timed"
+    peak_bytes: int | None = None  # of the first call
+    role: Role = "baseline"
+    plan: str = ""
+    status: Status = "timed"
+    reason: str = ""
+
+    @property
+    def seconds(self) -> float | None:
+        return self.timing.median if self.timing else None
 
 
 @dataclass(frozen=True)
 class Comparison:
     case: Case
-    rows: Sequence[Row]  # the first is the baseline
+    rows: Sequence[Row]  # ratios are to the first
     floor: float | None = None
-    plain_torch: Sequence[str] = ()  # the rows that are rival ways to write one baseline
+    extra_weights: float | None = None  # seconds; see `floors.extra_weights_seconds`
+    ratios: Mapping[str, float] = field(default_factory=dict)  # those that only its suite has
 
-    @property
-    def best_plain_torch(self) -> Row | None:
-        rivals = [row for row in self.rows if row.name in self.plain_torch and row.timing]
-        return min(rivals, key=lambda row: row.timing.median if row.timing else 0, default=None)
 
-    def ratio(self, seconds: float | None) -> float | None:
-        baseline = self.rows[0].timing
-        return None if seconds is None or baseline is None else seconds / baseline.median
+Job = Callable[[], Comparison]
+
+
+def prepared(prepare: Callable[..., Callable[[], Tensor]], *args: Any) -> Callable[[], Tensor]:
+    """Leaves a peer's setting up to its first call, where a failure is only its own row's."""
+    ready = cache(lambda: prepare(*args))
+    return lambda: ready()()
 
 
 def compare(
@@ -84,9 +93,13 @@ def compare(
     settings: Settings,
     floor: float | None = None,
     memory: bool = False,
+    rivals: Collection[str] = (),
+    wait: bool = True,
 ) -> Comparison:
-    """Checks every contender, then times those that are right. The first is the baseline."""
+    """The first contender is the baseline. Peers and `rivals` are timed briefly if far behind."""
     device = settings.device
+    contenders = [contenders[0], *(each for each in contenders[1:] if settings.wants(each.name))]
+    rivals = {*rivals, *(each.name for each in contenders if each.is_peer)}
     with case.precision.applied():
         checked = [first_call(each, case.precision, device, memory) for each in contenders]
         repeated = {
@@ -94,7 +107,7 @@ def compare(
             for contender, row in zip(contenders, checked, strict=True)
             if row.timing and (device.type != "cpu" or row.timing.median < LONG_CPU_CALL_SECONDS)
         }
-        timings = interleave(repeated, device, settings.budget)
+        timings = interleave(repeated, device, settings.budget, rivals, wait)
     rows = [replace(row, timing=timings.get(row.name, row.timing)) for row in checked]
     return Comparison(case, rows, floor)
 
@@ -103,6 +116,9 @@ def first_call(
     contender: Contender, precision: Precision, device: torch.device, memory: bool = False
 ) -> Row:
     """Runs a contender once, and notes its kernels, its error, its time and perhaps its memory."""
+    row = Row(contender.name, role=contender.role, plan=contender.plan)
+    if contender.skip:
+        return replace(row, status="skipped", reason=contender.skip)
     results: list[Tensor] = []
     kernels: list[str] = []
     seconds: list[float] = []
@@ -114,17 +130,23 @@ def first_call(
     def timed() -> None:
         seconds.append(time_batch(run, device))
 
-    peak = None
-    if memory:
-        peak = peak_bytes(timed, device)
-    else:
-        timed()
-    timing = Timing(tuple(seconds))
+    try:
+        peak = peak_bytes(timed, device) if memory else None
+        if not memory:
+            timed()
+    except BackendError as error:
+        reasons = str(error).splitlines()[1:-1] or [str(error)]  # between the headline and the hint
+        return replace(row, status="skipped", reason=" ".join("; ".join(reasons).split()))
+    except Exception as error:
+        return replace(row, status="failed", reason=describe(error))
+    row = replace(row, kernels=kernels, timing=Timing(tuple(seconds)), peak_bytes=peak)
     if contender.expected is None:
-        return Row(contender.name, kernels, None, timing, peak)
-    error = contender.error([got.detach() for got in results], _tensors(contender.expected()))
-    right = error <= precision.tolerance
-    return Row(contender.name, kernels, error, timing if right else None, peak)
+        return row
+    distance = contender.error([got.detach() for got in results], _tensors(contender.expected()))
+    if distance <= precision.tolerance:
+        return replace(row, error=distance)
+    reason = f"its error is over {precision.tolerance:.0e}"
+    return replace(row, error=distance, timing=None, status="wrong", reason=reason)
 
 
 def _tensors(result: Tensor | Sequence[Tensor]) -> Sequence[Tensor]:

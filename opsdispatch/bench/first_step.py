@@ -6,57 +6,62 @@ import os
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from functools import partial
 
 import torch
 import torch_geometric.nn
 
-from opsdispatch.bench.comparison import Case, Comparison, Contender, Row, Settings, first_call
-from opsdispatch.bench.layer import Batch
-from opsdispatch.bench.workloads import FB15K_237, FLOAT32, Precision, Workload
+from opsdispatch.bench.comparison import Case, Comparison, Job, Row, first_call
+from opsdispatch.bench.layer import STOCK, Batch, against_stock
+from opsdispatch.bench.settings import Settings, Sized
+from opsdispatch.bench.workloads import FB15K_237, Precision, Workload, squares
 from opsdispatch.nn import HeteroLinear
 
-# In running order: the second fills the cache for the third.
-LAYERS = {
-    "stock PyG HeteroLinear": torch_geometric.nn.HeteroLinear,
-    "HeteroLinear, empty cache": HeteroLinear,
-    "HeteroLinear, full cache": HeteroLinear,
-}
+# In running order: the first fills the cache for the second.
+OURS = "empty cache", "full cache"
 
 
-def run(settings: Settings) -> Iterator[Comparison]:
-    for precision, width in settings.sweep(widths=(64,), precisions=(FLOAT32,)):
-        yield measure(FB15K_237, width, width, precision, settings)
+def jobs(settings: Settings) -> Iterator[Job]:
+    usual = replace(FB15K_237, shapes=squares(64))
+    return (partial(measure, *case, settings) for case in settings.cases([usual]))
 
 
 def measure(
     workload: Workload, k: int, n: int, precision: Precision, settings: Settings
 ) -> Comparison:
-    case = Case(str(workload), precision, k, n)
-    spawn = multiprocessing.get_context("spawn")
+    skip = against_stock(workload, k, n, settings)
+    names = [name for name in (STOCK, *OURS) if name == OURS[0] or settings.wants(name)]
+    rows = []
+    if skip and STOCK in names:
+        names.remove(STOCK)
+        rows.append(Row(STOCK, role="peer", status="skipped", reason=skip))
+    spawn, sized = multiprocessing.get_context("spawn"), (workload, k, n, precision)
     with tempfile.TemporaryDirectory() as cache, contextlib.ExitStack() as stack:
-        processes = [stack.enter_context(ProcessPoolExecutor(1, spawn)) for _ in LAYERS]
+        processes = [stack.enter_context(ProcessPoolExecutor(1, spawn)) for _ in names]
         # The imports, which are not timed, run side by side; the steps run one at a time.
-        for started in [process.submit(_use_cache, cache) for process in processes]:
+        setup = cache, settings.backend, torch.get_num_threads()
+        for started in [process.submit(_set_up, *setup) for process in processes]:
             started.result()
-        rows = [
-            process.submit(_first_step, name, workload, case, settings.device).result()
-            for name, process in zip(LAYERS, processes, strict=True)
-        ]
-    return Comparison(case, rows)
+        for name, process in zip(names, processes, strict=True):
+            rows.append(process.submit(_first_step, name, sized, settings.device).result())
+    return Comparison(Case(workload, precision, k, n), rows)
 
 
-def _use_cache(folder: str) -> None:
-    os.environ["OPSDISPATCH_CACHE_DIR"] = os.path.join(folder, "opsdispatch")
+def _set_up(cache: str, backend: str | None, threads: int) -> None:
+    os.environ["OPSDISPATCH_CACHE_DIR"] = os.path.join(cache, "opsdispatch")
     # NVRTC keeps a cache of its own, which would hide the time to compile.
-    os.environ["CUDA_CACHE_PATH"] = os.path.join(folder, "cuda")
+    os.environ["CUDA_CACHE_PATH"] = os.path.join(cache, "cuda")
+    if backend is not None:
+        os.environ["OPSDISPATCH_BACKEND"] = backend
+    torch.set_num_threads(threads)
 
 
-def _first_step(name: str, workload: Workload, case: Case, device: torch.device) -> Row:
+def _first_step(name: str, sized: Sized, device: torch.device) -> Row:
     torch.manual_seed(0)
-    assert case.k is not None and case.n is not None
-    dtype = case.precision.dtype
-    batch = Batch(workload, case.k, case.n, dtype, device)
-    layer = LAYERS[name](case.k, case.n, workload.types).to(device, dtype)
-    contender = Contender(name, lambda: batch.step(layer), lambda: batch.expected(layer))
-    with case.precision.applied():
-        return first_call(contender, case.precision, device)
+    workload, k, n, precision = sized
+    batch = Batch(workload, k, n, precision.dtype, device)
+    layer = batch.layer(torch_geometric.nn.HeteroLinear if name == STOCK else HeteroLinear)
+    contender = replace(batch.contender(name, layer), is_peer=name == STOCK)
+    with precision.applied():
+        return first_call(contender, precision, device)

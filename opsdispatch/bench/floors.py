@@ -49,6 +49,18 @@ def product_floor(
     return grouped_floor([(rows, k, n) for rows in workload.counts], precision, device)
 
 
+def extra_weights_seconds(
+    workload: Workload, k: int, n: int, precision: Precision, device: torch.device
+) -> float:
+    """The time to move, at the measured copy bandwidth, the weights that a dense product lacks.
+
+    Dense reads (or, for the gradient, writes) one K x N matrix where a ragged product has one for
+    each type. Dense is allowed that much more time in the *adjusted* ratio, which is
+    `ours / (dense + (types - 1) * K * N * itemsize / bandwidth)`.
+    """
+    return (workload.types - 1) * k * n * precision.dtype.itemsize / copy_bandwidth(device)
+
+
 def grouped_floor(
     shapes: Sequence[tuple[int, int, int]], precision: Precision, device: torch.device
 ) -> float:

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from opsdispatch import Segments, grouped_matmul, segment_sum
 from opsdispatch.bench import floors, graphs, peers
-from opsdispatch.bench.comparison import Case, Comparison, Contender, Settings, compare
+from opsdispatch.bench.comparison import REUSED, Case, Comparison, Contender, Job, compare
 from opsdispatch.bench.graphs import Graph
+from opsdispatch.bench.settings import Settings
 from opsdispatch.bench.workloads import FLOAT32, Precision, Workload, zipf
 
 HUB_SHARE = 0.9
@@ -19,14 +20,14 @@ GROUPS = zipf("mixed shapes", rows=20_000, types=12), zipf("mixed shapes", rows=
 GROUP_WIDTHS = 16, 32, 50, 64, 100, 128, 256
 
 
-def run(settings: Settings) -> Iterator[Comparison]:
+def jobs(settings: Settings) -> Iterator[Job]:
     graph = settings.graph or graphs.like_codex_m()
     for precision, width in settings.sweep(widths=(64,), precisions=(FLOAT32,)):
-        yield measure_sum(graph, width, precision, settings)
-        yield measure_sum(with_hub(graph), width, precision, settings)
+        yield partial(measure_sum, graph, width, precision, settings)
+        yield partial(measure_sum, with_hub(graph), width, precision, settings)
     for precision in settings.precisions or (FLOAT32,):
         for workload in GROUPS:
-            yield measure_groups(workload, precision, settings)
+            yield partial(measure_groups, workload, precision, settings)
 
 
 def with_hub(graph: Graph) -> Graph:
@@ -54,9 +55,11 @@ def measure_sum(graph: Graph, width: int, precision: Precision, settings: Settin
             0, targets, x[sources].double() * values[:, None]
         )
     )
-    contenders = [Contender("segment_sum", lambda: segment_sum(x, plan, index, weight), expected)]
+    contenders = [
+        Contender("segment_sum", lambda: segment_sum(x, plan, index, weight), expected, plan=REUSED)
+    ]
     for name, summing in peers.sparse_sums(dtype, device).items():
-        contenders.append(Contender(name, partial(summing(matrix), x), expected))
+        contenders.append(Contender(name, partial(summing(matrix), x), expected, is_peer=True))
     moved = (rows + graph.nodes) * width * dtype.itemsize + index.nbytes + weight.nbytes
     floor = (moved + plan.ptr.nbytes) / floors.copy_bandwidth(device)
     case = Case(f"{graph}, from {rows:,} rows", precision, width, width)
@@ -78,7 +81,9 @@ def measure_groups(workload: Workload, precision: Precision, settings: Settings)
     expected = cache(lambda: [a.double() @ b.double() for a, b in zip(inputs, others, strict=True)])
     contenders = [
         Contender("grouped_matmul", lambda: grouped_matmul(inputs, others), expected),
-        Contender("loop of torch.mm", lambda: list(map(torch.mm, inputs, others)), expected),
+        Contender(
+            "loop of torch.mm", lambda: list(map(torch.mm, inputs, others)), expected, is_peer=True
+        ),
     ]
     floor = floors.grouped_floor(shapes, precision, device)
     return compare(Case(str(workload), precision), contenders, settings, floor)

@@ -1,9 +1,9 @@
 """An HGTConv training step beside stock PyG's, with many edge types and with few."""
 
 import math
-import sys
 from collections.abc import Iterator, Sequence
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
 
 import torch
 import torch_geometric.nn
@@ -11,24 +11,24 @@ from torch import Tensor
 from torch.nn import Module
 
 from opsdispatch.bench import graphs, model_oracle, oracle
-from opsdispatch.bench.comparison import Case, Comparison, Contender, Settings, compare
+from opsdispatch.bench.comparison import REUSED, Case, Comparison, Contender, Job, compare
 from opsdispatch.bench.graphs import Graph
 from opsdispatch.bench.model_oracle import NODE
+from opsdispatch.bench.settings import Settings
 from opsdispatch.bench.training_step import Nodes
 from opsdispatch.bench.workloads import FLOAT32, Precision
 from opsdispatch.nn import HGTConv
 
 HEADS = 4
 FEW_RELATIONS = 3
+STOCK_CPU_LIMIT = 5e6  # types times edges; ten times as much takes it over ten minutes a step
 
 
-def run(settings: Settings) -> Iterator[Comparison]:
+def jobs(settings: Settings) -> Iterator[Job]:
     graph = settings.graph or graphs.like_codex_m()
-    if settings.device.type == "cpu":
-        print("hgt: stock PyG may need many minutes for one step with all types", file=sys.stderr)
     for each in graph.merged(FEW_RELATIONS), graph.commonest(FEW_RELATIONS), graph:
         for precision, width in settings.sweep(widths=(64,), precisions=(FLOAT32,)):
-            yield measure(each, width, precision, settings)
+            yield partial(measure, each, width, precision, settings)
 
 
 def measure(graph: Graph, width: int, precision: Precision, settings: Settings) -> Comparison:
@@ -49,7 +49,11 @@ def measure(graph: Graph, width: int, precision: Precision, settings: Settings) 
         step = nodes.step(layer, lambda x: layer({NODE: x}, edges)[NODE])
         return Contender(name, step, expected, _error)
 
-    contenders = [contender("HGTConv, plan reused", ours), contender("stock PyG HGTConv", stock)]
+    is_slow = device.type == "cpu" and graph.types * len(graph.edge_type) > STOCK_CPU_LIMIT
+    contenders = [
+        replace(contender("HGTConv", ours), plan=REUSED),
+        replace(contender("stock PyG HGTConv", stock), is_peer=True, skip=settings.slow(is_slow)),
+    ]
     case = Case(f"{graph}, {heads} heads", precision, width, width)
     return compare(case, contenders, settings, memory=True)
 

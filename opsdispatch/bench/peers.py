@@ -1,13 +1,19 @@
-"""Ragged products, with the offsets on the host, and gathered sums, in plain torch."""
+"""Other people's ragged products and gathered sums, and the problems that they cannot take."""
 
+import importlib
 import itertools
 import warnings
 from collections.abc import Callable, Sequence
+from importlib.util import find_spec
 
 import torch
 from torch import Tensor
 
+from opsdispatch.bench.workloads import Workload
+
 Sum = Callable[[Tensor], Tensor]
+
+LOOP = "loop of torch.mm"
 
 
 def loop_product(inputs: Tensor, offsets: Sequence[int], weights: Tensor) -> Tensor:
@@ -22,6 +28,37 @@ def loop_outer(inputs: Tensor, offsets: Sequence[int], grads: Tensor) -> Tensor:
     for matrix, (start, end) in zip(out, itertools.pairwise(offsets), strict=True):
         torch.mm(inputs[start:end].T, grads[start:end], out=matrix)
     return out
+
+
+def against_grouped_mm(
+    workload: Workload, k: int, n: int, dtype: torch.dtype, device: torch.device
+) -> str:
+    """Why torch's grouped_mm must not be given a problem; empty if it may.
+
+    Its CUDA kernel asserts on the device, which ends the context, if the rows that the offsets cut
+    are an operand's contiguous dimension. They never are here, once K and N fill 16 bytes.
+    """
+    if dtype == torch.float64:
+        return "takes no float64"
+    if k * dtype.itemsize % 16 or n * dtype.itemsize % 16:
+        return "needs rows of a multiple of 16 bytes"
+    if device.type == "cuda" and dtype == torch.bfloat16:  # anything else is a loop of torch.mm
+        if workload.types >= 1024:
+            return "takes fewer than 1,024 groups"
+        if 0 in workload.counts or workload.rows * max(k, n) >= 2**31:
+            return "is not trusted with an empty group or 2**31 elements"
+    return ""
+
+
+def against_pyg_lib(dtype: torch.dtype, device: torch.device) -> str:
+    if find_spec("pyg_lib") is None:
+        return "is not installed"
+    return "takes only float32 on CUDA" if device.type == "cuda" and dtype != torch.float32 else ""
+
+
+def pyg_lib_product() -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+    product: Callable[..., Tensor] = importlib.import_module("pyg_lib.ops").segment_matmul
+    return product
 
 
 def csr(rows: Tensor, columns: Tensor, values: Tensor, shape: tuple[int, int]) -> Tensor:

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import torch
 import torch_geometric.nn
@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.nn import Module
 
 from opsdispatch.bench import graphs, model_oracle, oracle, peers, plain_rgcn
-from opsdispatch.bench.comparison import Case, Comparison, Contender, Settings, compare
+from opsdispatch.bench.comparison import INCLUDED, REUSED, Case, Comparison, Contender, Job, compare
 from opsdispatch.bench.graphs import Graph
+from opsdispatch.bench.settings import Settings
 from opsdispatch.bench.training_step import Nodes
 from opsdispatch.bench.workloads import FLOAT32, Precision
 from opsdispatch.nn import RGCNConv
@@ -26,11 +27,11 @@ NEW_GRAPHS = 4
 Forward = Callable[[Tensor], Tensor]
 
 
-def run(settings: Settings) -> Iterator[Comparison]:
+def jobs(settings: Settings) -> Iterator[Job]:
     graph = settings.graph or graphs.like_codex_m()
     for precision, width in settings.sweep(widths=(64,), precisions=(FLOAT32,)):
-        yield measure(graph, width, precision, settings)
-        yield measure_new_graphs(graph, width, precision, settings)
+        yield partial(measure, graph, width, precision, settings)
+        yield partial(measure_new_graphs, graph, width, precision, settings)
 
 
 def measure(graph: Graph, width: int, precision: Precision, settings: Settings) -> Comparison:
@@ -49,24 +50,32 @@ def measure(graph: Graph, width: int, precision: Precision, settings: Settings) 
 
     in_torch = [
         Contender(
-            f"{name} + {product}", nodes.step(ours, plain(summing, product)), expected, _error
+            f"{name} + {product}",
+            nodes.step(ours, plain(summing, product)),
+            expected,
+            _error,
+            is_peer=True,
+            plan=REUSED,
         )
         for name, summing in peers.sparse_sums(dtype, device).items()
         for product in PRODUCTS
     ]
     contenders = [
         Contender(
-            "RGCNConv, plan reused", nodes.step(ours, lambda x: ours(x, *edges)), expected, _error
+            "RGCNConv", nodes.step(ours, lambda x: ours(x, *edges)), expected, _error, plan=REUSED
         ),
         Contender(
-            "stock PyG RGCNConv", nodes.step(stock, lambda x: stock(x, *edges)), expected, _error
+            "stock PyG RGCNConv",
+            nodes.step(stock, lambda x: stock(x, *edges)),
+            expected,
+            _error,
+            is_peer=True,
         ),
         Contender("untyped SAGEConv", nodes.step(sage, lambda x: sage(x, edges[0])), None),
         *in_torch,
     ]
     case = Case(str(graph), precision, width, width)
-    comparison = compare(case, contenders, settings, memory=True)
-    return replace(comparison, plain_torch=[each.name for each in in_torch])
+    return compare(case, contenders, settings, memory=True)
 
 
 def measure_new_graphs(
@@ -86,8 +95,8 @@ def measure_new_graphs(
         )
 
     contenders = [
-        contender("RGCNConv, plan included", ours),
-        contender("stock PyG RGCNConv", stock),
+        replace(contender("RGCNConv", ours), plan=INCLUDED),
+        replace(contender("stock PyG RGCNConv", stock), is_peer=True),
     ]
     case = Case(f"{graph}, new at every step", precision, width, width)
     return compare(case, contenders, settings, memory=True)

@@ -9,12 +9,11 @@ from torch import Tensor
 
 from opsdispatch import Segments, linear_scan, scan
 from opsdispatch.bench import floors, scan_peers
-from opsdispatch.bench.comparison import Case, Comparison, Contender, Settings, compare
+from opsdispatch.bench.comparison import REUSED, Case, Comparison, Contender, Job, compare, prepared
 from opsdispatch.bench.scan_inputs import Inputs, Shape, skewed, time_last, worst_difference
 from opsdispatch.bench.scan_peers import Call
-from opsdispatch.bench.timing import time_batch
+from opsdispatch.bench.settings import Settings
 from opsdispatch.bench.workloads import FLOAT32
-from opsdispatch.dispatch.registry import describe
 
 DENSE = (
     Shape("sum", 1, 2**27, 1),
@@ -27,12 +26,12 @@ SKEWED_WIDTHS = 1, 3, 64
 ACCURACY_ELEMENTS = 10**8
 
 
-def run(settings: Settings) -> Iterator[Comparison]:
+def jobs(settings: Settings) -> Iterator[Job]:
     for shape in shapes(settings):
-        yield measure(shape, settings)
+        yield partial(measure, shape, settings)
     if not settings.widths:
         for centred in (False, True):
-            yield measure_accuracy(ACCURACY_ELEMENTS, centred, settings)
+            yield partial(measure_accuracy, ACCURACY_ELEMENTS, centred, settings)
 
 
 def shapes(settings: Settings) -> Iterator[Shape]:
@@ -43,21 +42,14 @@ def shapes(settings: Settings) -> Iterator[Shape]:
         yield from (shape, replace(shape, op="linear_scan"))
 
 
-def measure(shape: Shape, settings: Settings, slow_peers: bool = False) -> Comparison:
+def measure(shape: Shape, settings: Settings) -> Comparison:
     inputs, device = Inputs(shape, settings.device), settings.device
-    contenders, title = list(_ours_and_torch(inputs)), str(shape)
+    contenders = list(_ours_and_torch(inputs))
     for peer in scan_peers.installable(inputs):
-        if peer.is_slow and not slow_peers:
-            continue
-        try:
-            call = peer.prepare(inputs)
-            time_batch(call, device)
-        except Exception as error:
-            title += f" [no {peer.name}: {describe(error).splitlines()[0][:120]}]"
-        else:
-            contenders.append(_checked(peer.name, call, inputs, peer.is_time_last))
+        contender = _checked(peer.name, prepared(peer.prepare, inputs), inputs, peer.is_time_last)
+        contenders.append(replace(contender, is_peer=True, skip=settings.slow(peer.is_slow)))
     floor = (2 if inputs.is_sum else 3) * inputs.b.nbytes / floors.copy_bandwidth(device)
-    return compare(Case(title, FLOAT32), contenders, settings, floor)
+    return compare(Case(str(shape), FLOAT32), contenders, settings, floor, memory=True)
 
 
 def _checked(name: str, call: Call, inputs: Inputs, is_time_last: bool = False) -> Contender:
@@ -72,6 +64,10 @@ def _checked(name: str, call: Call, inputs: Inputs, is_time_last: bool = False) 
 def _ours_and_torch(inputs: Inputs) -> Iterator[Contender]:
     shape, b = inputs.shape, inputs.b
     plan = Segments.from_ptr(inputs.ptr) if shape.segments else None
+
+    def ours(name: str, call: Call, is_time_last: bool) -> Contender:
+        return replace(_checked(name, call, inputs, is_time_last), plan=REUSED if plan else "")
+
     if inputs.is_sum:
         yield Contender("x.clone()", b.clone, None)
     else:
@@ -81,14 +77,15 @@ def _ours_and_torch(inputs: Inputs) -> Iterator[Contender]:
         x, dim, suffix = arrange(b), 1 + is_time_last, ", time last" * is_time_last
         if not inputs.is_sum:
             call = partial(linear_scan, arrange(inputs.a), x, plan, dim=dim)
-            yield _checked(f"linear_scan{suffix}", call, inputs, is_time_last)
+            yield ours(f"linear_scan{suffix}", call, is_time_last)
             continue
-        yield _checked(f"scan{suffix}", partial(scan, x, plan, dim=dim), inputs, is_time_last)
+        yield ours(f"scan{suffix}", partial(scan, x, plan, dim=dim), is_time_last)
         # Only a flat tensor is sure to get torch's one-pass kernel.
         flat = x.view(-1) if shape.batches == shape.width == 1 else None
         cumsum = partial(torch.cumsum, x, dim) if flat is None else partial(_flat_cumsum, flat)
         if plan is None:
-            yield _checked(f"torch.cumsum{suffix}", cumsum, inputs, is_time_last)
+            peer = _checked(f"torch.cumsum{suffix}", cumsum, inputs, is_time_last)
+            yield replace(peer, is_peer=True)
         elif is_time_last or shape.width == 1:  # it knows no segments, so it does less
             yield Contender(f"uncut cumsum{suffix}", cumsum, None)
 
@@ -109,12 +106,12 @@ def measure_accuracy(elements: int, centred: bool, settings: Settings) -> Compar
         return worst_difference(got[0], expected[0], relative=False) / largest
 
     contenders = [
-        Contender("torch.cumsum", lambda: x.cumsum(0), lambda: exact, error),
+        Contender("torch.cumsum", lambda: x.cumsum(0), lambda: exact, error, is_peer=True),
         Contender("scan", lambda: scan(x), lambda: exact, error),
     ]
     title = f"accuracy of the sum of {elements:,} {'normal' if centred else 'uniform'} values"
     comparison = compare(Case(title, FLOAT32), contenders, settings)
-    theirs, ours = (row.error for row in comparison.rows)
-    if theirs and ours is not None:
-        title += f" (our error is {ours / theirs:.2f} times torch's)"
-    return replace(comparison, case=Case(title, FLOAT32))
+    errors = {row.name: row.error for row in comparison.rows}
+    if (theirs := errors.get("torch.cumsum")) and (ours := errors.get("scan")) is not None:
+        return replace(comparison, ratios={"error": ours / theirs})
+    return comparison

@@ -11,8 +11,9 @@ from torch import Tensor
 from opsdispatch import Segments, segment_matmul
 from opsdispatch.backends.vulkan import probe, tiling
 from opsdispatch.bench import oracle
-from opsdispatch.bench.comparison import Case, Comparison, Contender, Row, Settings, first_call
+from opsdispatch.bench.comparison import Case, Comparison, Contender, Job, Row, first_call
 from opsdispatch.bench.floors import COPY_BYTES
+from opsdispatch.bench.settings import Settings
 from opsdispatch.bench.timing import ROUNDS, Timing
 from opsdispatch.bench.workloads import BFLOAT16, FB15K_237, FLOAT16, FLOAT32, Precision, Workload
 from opsdispatch.plugin import Device, Unavailable
@@ -20,11 +21,11 @@ from opsdispatch.plugin import Device, Unavailable
 HOST = torch.device("cpu")
 
 
-def run(settings: Settings) -> Iterator[Comparison]:
+def jobs(settings: Settings) -> Iterator[Job]:
     if device := real_gpu():
         for precision, width in settings.sweep((128,), (FLOAT16, BFLOAT16, FLOAT32)):
             if is_supported(precision):
-                yield measure(FB15K_237, width, width, precision, device)
+                yield partial(measure, FB15K_237, width, width, precision, device)
 
 
 def real_gpu() -> Device | None:

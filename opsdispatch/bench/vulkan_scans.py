@@ -11,25 +11,36 @@ import torch
 from torch import Tensor
 
 from opsdispatch import Segments, linear_scan, scan
-from opsdispatch.bench.comparison import Case, Comparison, Contender, Row, Settings, first_call
+from opsdispatch.bench.comparison import Case, Comparison, Contender, Job, Row, first_call
 from opsdispatch.bench.floors import COPY_BYTES
 from opsdispatch.bench.scan import ACCURACY_ELEMENTS, shapes
-from opsdispatch.bench.scan_inputs import Inputs, worst_difference
+from opsdispatch.bench.scan_inputs import Inputs, Shape, worst_difference
+from opsdispatch.bench.settings import Settings
 from opsdispatch.bench.timing import ROUNDS, Timing
 from opsdispatch.bench.vulkan_kernels import HOST, real_gpu
 from opsdispatch.bench.workloads import FLOAT32
 from opsdispatch.plugin import Device
 
 
-def run(settings: Settings) -> Iterator[Comparison]:
+def jobs(settings: Settings) -> Iterator[Job]:
     if device := real_gpu():
         copy = copy_seconds_per_byte(device)
         for shape in shapes(settings):
-            yield measure(Inputs(shape, settings.device), copy, device)
+            yield partial(_measure_shape, shape, copy, device, settings.device)
         if not settings.widths:
             for draw in (torch.rand, torch.randn):
-                x = draw(ACCURACY_ELEMENTS, dtype=torch.float32, device=settings.device)
-                yield measure_accuracy(x, f"torch.{draw.__name__}", device)
+                yield partial(_measure_draw, draw, device, settings.device)
+
+
+def _measure_shape(
+    shape: Shape, copy: Sequence[float], device: Device, oracle: torch.device
+) -> Comparison:
+    return measure(Inputs(shape, oracle), copy, device)
+
+
+def _measure_draw(draw: Callable[..., Tensor], device: Device, oracle: torch.device) -> Comparison:
+    x = draw(ACCURACY_ELEMENTS, dtype=torch.float32, device=oracle)
+    return measure_accuracy(x, f"torch.{draw.__name__}", device)
 
 
 def copy_seconds_per_byte(device: Device) -> list[float]:
@@ -76,7 +87,11 @@ def measure_accuracy(x: Tensor, origin: str, device: Device) -> Comparison:
         "scan, with transfers": partial(scan, x.cpu(), backend=f"vulkan:{device.index}"),
     }
     theirs, ours = (
-        first_call(Contender(name, call, lambda: exact, error), FLOAT32, x.device)
+        first_call(
+            Contender(name, call, lambda: exact, error, is_peer=name.startswith("torch")),
+            FLOAT32,
+            x.device,
+        )
         for name, call in calls.items()
     )
     title = f"accuracy of the sum of {len(x):,} values from {origin}, first calls"

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from opsdispatch import Segments, segment_matmul
 from opsdispatch.bench import oracle
-from opsdispatch.bench.comparison import Case, Comparison, Contender, Settings, compare
+from opsdispatch.bench.comparison import REUSED, Case, Comparison, Contender, Job, compare
+from opsdispatch.bench.settings import Settings
 from opsdispatch.bench.vulkan_kernels import HOST, is_supported, real_gpu
 from opsdispatch.bench.workloads import FLOAT16, FLOAT32, Precision, Workload, zipf
 
@@ -18,11 +19,13 @@ WORKLOAD = zipf("Zipf", rows=50_000, types=16)
 WIDTHS = (64, 128, 256, 512, 1024, 2048)
 
 
-def run(settings: Settings) -> Iterator[Comparison]:
+def jobs(settings: Settings) -> Iterator[Job]:
     if real_gpu():
         for precision, width in settings.sweep(WIDTHS, (FLOAT32, FLOAT16)):
             if is_supported(precision):
-                yield measure(WORKLOAD, width, width, precision, replace(settings, device=HOST))
+                yield partial(
+                    measure, WORKLOAD, width, width, precision, replace(settings, device=HOST)
+                )
 
 
 def measure(
@@ -37,7 +40,12 @@ def measure(
         return oracle.product(inputs, workload.sorted_types(HOST), weights)
 
     contenders = [
-        Contender(name, partial(segment_matmul, inputs, plan, weights, backend=name), expected)
+        Contender(
+            name,
+            partial(segment_matmul, inputs, plan, weights, backend=name),
+            expected,
+            plan=REUSED,
+        )
         for name in ("cpu", "vulkan", "auto")
     ]
     return compare(Case(f"{workload}, from and to the host", precision, k, n), contenders, settings)

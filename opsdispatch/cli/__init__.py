@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Sequence
 
-from opsdispatch.cli import check, info
+from opsdispatch.cli import bench, check, info
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -11,6 +11,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="command")
     info.add_to(commands.add_parser("info", help="list the backends, devices and kernels"))
     check.add_to(commands.add_parser("check", help="test kernels against float64"))
+    bench.add_to(commands.add_parser("bench", help="time the kernels beside their peers"))
     arguments = parser.parse_args(argv)
     status: int = arguments.run(arguments)
     return status

@@ -5,9 +5,10 @@ import pytest
 import torch
 import torch_geometric.nn
 
-from opsdispatch.bench import command, gather, graphs, hgt, rgcn, workloads
-from opsdispatch.bench.comparison import Settings
+from opsdispatch import cli
+from opsdispatch.bench import gather, graphs, hgt, rgcn, workloads
 from opsdispatch.bench.memory import peak_bytes
+from opsdispatch.bench.settings import Settings
 from opsdispatch.bench.workloads import FLOAT32
 from opsdispatch.nn import HGTConv, RGCNConv
 
@@ -43,7 +44,7 @@ def test_the_command_says_what_is_wrong_with_a_graph(tmp_path, capsys, content, 
     if content is not None:
         (tmp_path / "train").write_bytes(content)
     with pytest.raises(SystemExit):
-        command.main(["rgcn", "--graph", str(tmp_path / "train")])
+        cli.main(["bench", "rgcn", "--graph", str(tmp_path / "train")])
     assert message in capsys.readouterr().err
 
 
@@ -95,6 +96,13 @@ def test_a_wrong_gradient_is_found(monkeypatch, measure, layer, parameter):
     ]
 
 
+def test_stock_hgt_is_run_with_many_types_only_if_asked(monkeypatch):
+    monkeypatch.setattr(hgt, "STOCK_CPU_LIMIT", 10)
+    for slow_peers, status in (False, "skipped"), (True, "timed"):
+        settings = Settings(CPU, budget=0.001, slow_peers=slow_peers)
+        assert hgt.measure(SMALL.merged(1), 4, FLOAT32, settings).rows[1].status == status
+
+
 def test_each_step_gets_a_new_graph(monkeypatch):
     seen, forward = [], torch_geometric.nn.RGCNConv.forward
 
@@ -129,11 +137,11 @@ def test_peak_memory_counts_what_is_held_at_once():
     assert peak_bytes(call, CPU) == 6000
 
 
-def test_the_command_names_the_best_plain_torch(tmp_path, capsys):
+def test_the_command_names_the_best_peer(tmp_path, capsys):
     (tmp_path / "train").write_bytes(TRIPLES)
     options = ["rgcn", "--graph", tmp_path / "train", "--json", tmp_path / "out", "--device", "cpu"]
-    assert command.main([*map(str, options), "--seconds", "0.001"]) == 0
+    assert cli.main(["bench", *map(str, options), "--seconds", "0.001"]) == 0
     fixed, _ = json.loads((tmp_path / "out").read_text())["comparisons"]
-    best = min((row for row in fixed["rows"] if " + " in row["name"]), key=lambda r: r["seconds"])
-    assert fixed["best_plain_torch"] == best["name"]
+    best = min((row for row in fixed["rows"] if row["role"] == "peer"), key=lambda r: r["seconds"])
+    assert fixed["best_peer"] == best["name"]
     assert "3 nodes, 4 edges, 4 types" in capsys.readouterr().out

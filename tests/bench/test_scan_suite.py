@@ -3,10 +3,11 @@ import json
 import pytest
 import torch
 
-from opsdispatch.bench import command, scan, scan_peers
-from opsdispatch.bench.comparison import Settings
+from opsdispatch import cli
+from opsdispatch.bench import scan, scan_peers
 from opsdispatch.bench.scan_inputs import Inputs, Shape, skewed
 from opsdispatch.bench.scan_peers import Peer
+from opsdispatch.bench.settings import Settings
 from opsdispatch.bench.workloads import Workload
 from opsdispatch.conformance import scan_oracle
 
@@ -36,7 +37,10 @@ def test_the_suite_checks_and_times_every_row(monkeypatch, tmp_path):
     monkeypatch.setattr(scan, "SKEWED_ELEMENTS", 10_000)
     monkeypatch.setattr(scan, "ACCURACY_ELEMENTS", 10_000)
     path = tmp_path / "results.json"
-    assert command.main(["scan", "--device", "cpu", "--seconds", "0.001", "--json", str(path)]) == 0
+    assert (
+        cli.main(["bench", "scan", "--device", "cpu", "--seconds", "0.001", "--json", str(path)])
+        == 0
+    )
     comparisons = json.loads(path.read_text())["comparisons"]
     assert len(comparisons) == 12
     assert all(each["rows"][1]["kernels"] for each in comparisons)
@@ -54,7 +58,8 @@ def test_a_broken_peer_is_named_and_a_wrong_one_is_not_timed(monkeypatch):
         Peer("slow", lambda inputs: crashes, is_slow=True),
     ]
     monkeypatch.setattr(scan_peers, "installable", lambda inputs: peers)
-    comparison = scan.measure(skewed("sum", 3000, 3), SETTINGS)
-    assert "[no missing: ModuleNotFoundError" in comparison.case.workload
-    assert comparison.case.workload.endswith("[no crashing: RuntimeError: out of registers]")
-    assert [row.name for row in comparison.rows if not row.timing] == ["uncut"]
+    *_, missing, crashing, uncut, slow = scan.measure(skewed("sum", 3000, 3), SETTINGS).rows
+    assert missing.reason.startswith("ModuleNotFoundError")
+    assert crashing.reason.startswith("RuntimeError: out of registers")
+    assert [row.status for row in (crashing, uncut, slow)] == ["failed", "wrong", "skipped"]
+    assert all(row.role == "peer" and not row.timing for row in (missing, crashing, uncut, slow))

@@ -2,7 +2,7 @@ import torch
 
 from opsdispatch.backends.vulkan import probe
 from opsdispatch.bench import vulkan_kernels, vulkan_transfers, workloads
-from opsdispatch.bench.comparison import Settings
+from opsdispatch.bench.settings import Settings
 
 SMALL = workloads.Workload("small", (40, 0, 1, 23))
 

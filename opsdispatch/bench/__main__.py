@@ -1,3 +1,0 @@
-from opsdispatch.bench import command
-
-raise SystemExit(command.main())

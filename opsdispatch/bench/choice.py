@@ -1,0 +1,50 @@
+"""The selector's choice beside every other kernel that could have run."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from opsdispatch.bench import backends
+from opsdispatch.bench.comparison import Case, Comparison, Job, compare
+from opsdispatch.bench.products import Forward, Product, WeightGradient
+from opsdispatch.bench.settings import Settings
+from opsdispatch.bench.workloads import Precision, Workload
+from opsdispatch.dispatch.registry import kernels_for, registry
+
+# Each one's primitive, its product, and whether the types are shuffled.
+VARIANTS: dict[str, tuple[str, type[Product], bool]] = {
+    "forward": ("segment_matmul", Forward, False),
+    "weight gradient": ("segment_outer", WeightGradient, False),
+    "shuffled forward": ("segment_matmul", Forward, True),
+    "shuffled weight gradient": ("segment_outer", WeightGradient, True),
+}
+
+
+def jobs(settings: Settings) -> Iterator[Job]:
+    for variant in filter(settings.wants, VARIANTS):
+        yield from (partial(measure, variant, *case, settings) for case in settings.cases())
+
+
+def measure(
+    variant: str, workload: Workload, k: int, n: int, precision: Precision, settings: Settings
+) -> Comparison:
+    op, kind, is_shuffled = VARIANTS[variant]
+    product = kind(workload, k, n, precision, settings.device)
+    contender = product.shuffled if is_shuffled else product.in_order
+    kernels = dict.fromkeys(
+        f"{name}/{kernel.name}"
+        for name in backends.present(settings.device)
+        for kernel in kernels_for(registry().backends[name], op)
+    )
+    contenders = [contender(request, request) for request in (settings.backend or "auto", *kernels)]
+    contenders[0] = replace(contenders[0], name="chosen")
+    case = Case(workload, precision, k, n, variant)
+    comparison = compare(case, contenders, settings, rivals=kernels)
+    chosen, *named = comparison.rows
+    if chosen.seconds is None:
+        return comparison
+    # The chosen kernel's second row shows the noise, and is no alternative.
+    others = [row.seconds for row in named if row.seconds and row.kernels != chosen.kernels]
+    return replace(
+        comparison, ratios={"best kernel": chosen.seconds / min([chosen.seconds, *others])}
+    )
