@@ -7,6 +7,7 @@ import torch
 from opsdispatch.dispatch import BackendError, explain, use_backend
 from opsdispatch.ops import (
     Segments,
+    gated_delta_scan,
     grouped_matmul,
     linear_scan,
     scan,
@@ -21,6 +22,7 @@ __all__ = [
     "Segments",
     "accelerate",
     "explain",
+    "gated_delta_scan",
     "grouped_matmul",
     "hookimpl",
     "linear_scan",

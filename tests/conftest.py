@@ -12,7 +12,16 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from opsdispatch.dispatch import record
-from opsdispatch.ops import bounds, direct, gather, grouped, products, recurrences
+from opsdispatch.ops import (
+    bounds,
+    chunk_states,
+    delta,
+    direct,
+    gather,
+    grouped,
+    products,
+    recurrences,
+)
 
 settings.register_profile(
     "seeded",
@@ -58,7 +67,7 @@ def _requiring_native_backend(device, monkeypatch):
         return record(choice)
 
     # Unlike `explain`, this hears other threads too.
-    for module in products, direct, gather, grouped, recurrences:
+    for module in products, direct, gather, grouped, recurrences, delta, chunk_states:
         monkeypatch.setattr(module, "record", listen)
     yield device
     here = [choice for choice in choices if choice.problem.device == device]

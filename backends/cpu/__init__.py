@@ -3,6 +3,7 @@
 import functools
 
 from opsdispatch.backends.cpu import (
+    delta,
     gathered_dot,
     grouped,
     library,
@@ -27,6 +28,8 @@ _VECTOR_OPS = {
     "gathered_dot": gathered_dot.bind,
     "scan": scan.bind_scan,
     "linear_scan": scan.bind_linear,
+    "gated_delta_scan": delta.bind_scan,
+    "chunk_states": delta.bind_chunk_states,
 }
 _LIBRARY_OPS: list[Run] = [
     library.segment_matmul,

@@ -45,6 +45,8 @@ PRAGMA(GCC target(TARGET))
 #endif
 #endif
 
+#include "chunk_states.h"
+#include "gated_delta_scan.h"
 #include "gathered_dot.h"
 #include "grouped.h"
 #include "scan.h"

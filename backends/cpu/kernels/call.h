@@ -16,7 +16,9 @@
     OP(segment_sum, 9)     \
     OP(gathered_dot, 8)    \
     OP(scan, 10)           \
-    OP(linear_scan, 11)
+    OP(linear_scan, 11)    \
+    OP(chunk_states, 16)   \
+    OP(gated_delta_scan, 15)
 
 /* Likewise for those that are compiled once. */
 #define SCALAR_OPS(OP) \

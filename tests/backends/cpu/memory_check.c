@@ -168,6 +168,42 @@ static void check_scans(enum dtype dtype, int64_t width, int64_t heads, bool rev
         }
 }
 
+/* With no decay, and keys that each pick one row of the state, everything stays whole and small. */
+static void check_matrix_states(enum dtype dtype, int64_t k, int64_t n) {
+    enum { HEADS = 2, TOKENS = 37, CHUNK = 16 };
+    static const int64_t token_ptr[] = {0, TOKENS}, chunk_ptr[] = {0, 1};
+    char *keys = guarded(TOKENS * k * element_size(dtype));
+    char *v = tensor(dtype, TOKENS * HEADS * n), *out = tensor(dtype, TOKENS * HEADS * n);
+    real *zeros = guarded(TOKENS * HEADS * REAL_BYTES);
+    real *ones = guarded(TOKENS * HEADS * REAL_BYTES);
+    real *initial = (real *)tensor(REAL_DTYPE, HEADS * k * n);
+    real *final = (real *)tensor(REAL_DTYPE, HEADS * k * n);
+    for (int64_t t = 0; t < TOKENS; t++) store_one(dtype, keys, t * k + t % k, 1);
+    for (int64_t i = 0; i < TOKENS * HEADS; i++) ones[i] = 1;
+
+    struct call scan = {dtype, 3, {AT(out), AT(final), AT(keys), AT(keys), AT(v), AT(zeros),
+                                   AT(ones), AT(token_ptr), AT(initial), 1, HEADS, k, n, 1}};
+    memcpy(&scan.arguments[14], &(double){2}, sizeof(double));
+    expect(OPS.gated_delta_scan(&scan) == DONE, "the delta scan's status", k, n);
+    for (int64_t i = 0; i < TOKENS * HEADS * n; i++)
+        expect(load_one(dtype, out, i) == 2 * load_one(dtype, v, i), "the delta scan", k, n);
+
+    char *states = tensor(dtype, k * n), *extra = tensor(dtype, k * n);
+    char *updates = tensor(dtype, CHUNK * n), *values = tensor(dtype, CHUNK * n);
+    char *reads = guarded(CHUNK * k * element_size(dtype)), *writes = tensor(dtype, CHUNK * k);
+    initial += k * n, final += k * n;
+    struct call pass = {dtype, 3, {AT(states), AT(updates), AT(final), AT(reads), AT(writes),
+                                   AT(values), AT(ones), AT(extra), AT(chunk_ptr), AT(initial), 1,
+                                   1, k, n, CHUNK}};
+    expect(OPS.chunk_states(&pass) == DONE, "the chunk pass's status", k, n);
+    for (int64_t i = 0; i < k * n; i++) {
+        real sum = initial[i] + load_one(dtype, extra, i);
+        for (int64_t t = 0; t < CHUNK; t++)
+            sum += load_one(dtype, writes, t * k + i / n) * load_one(dtype, values, t * n + i % n);
+        expect(final[i] == sum && load_one(dtype, states, i) == initial[i], "the chunk pass", k, n);
+    }
+}
+
 int main(void) {
     static const int64_t parts[][2] = {{1, 1},  {3, 3},  {7, 1},   {21, 3},
                                        {64, 4}, {85, 5}, {150, 1}, {530, 2}};
@@ -184,5 +220,8 @@ int main(void) {
         }
         check_scans(dtype, 1, 1, true);
         check_groups(dtype);
+        check_matrix_states(dtype, 1, 1);
+        check_matrix_states(dtype, 19, 83);
+        check_matrix_states(dtype, 7, 64);
     }
 }
