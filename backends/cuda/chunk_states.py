@@ -1,0 +1,87 @@
+"""Launches the pass over each sequence's chunks."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from opsdispatch.backends.cuda import state_shapes
+from opsdispatch.backends.cuda.compiler import Variant
+from opsdispatch.backends.cuda.runtime import Chip, address, open_gpu
+from opsdispatch.backends.cuda.state_shapes import LaneShape, PassShape
+from opsdispatch.backends.cuda.tiling import VECTOR_BYTES, ceil_div
+from opsdispatch.plugin import Device, Kernel, Problem, Run, Unavailable
+
+_LAYOUT = "10Qq6i"
+
+
+def _chunk(problem: Problem) -> int:
+    return next((size for size in (16, 32) if f"chunk{size}" in problem.flags), 64)
+
+
+def _stage_bytes(shape: PassShape) -> int:
+    """A chunk's operands, a strip of a state, and the decay."""
+    state = state_shapes.tile_bytes(shape.keys, shape.strip_width)
+    return shape.operand_bytes + state + VECTOR_BYTES
+
+
+def _pass_shape(problem: Problem, chip: Chip) -> PassShape:
+    for shape in state_shapes.pass_shapes(problem, chip, _chunk(problem)):
+        if shape.stages * _stage_bytes(shape) <= chip.shared_bytes:
+            return shape
+    raise Unavailable(f"two chunks with K={problem.k} do not fit in shared memory")
+
+
+def variant(
+    problem: Problem, chip: Chip, tensor_cores: bool
+) -> tuple[Variant, LaneShape | PassShape, int]:
+    """With its shape, and the shared memory to launch it with."""
+    types = state_shapes.type_macros(problem.dtype)
+    if not tensor_cores:
+        lanes = state_shapes.lane_shape(problem, chip, most_columns=2)
+        return Variant.of("chunk_states_simt.cu", **types, **state_shapes.macros(lanes)), lanes, 0
+    shape = _pass_shape(problem, chip)
+    options = {"HAS_EXTRA": int("extra" in problem.flags), "STAGE_BYTES": _stage_bytes(shape)}
+    code = Variant.of("chunk_states.cu", **types, **state_shapes.macros(shape), **options)
+    return code, shape, shape.stages * _stage_bytes(shape)
+
+
+def _build(problem: Problem, device: Device, tensor_cores: bool) -> Run:
+    gpu = open_gpu(device.index)
+    code, shape, shared_bytes = variant(problem, gpu.chip, tensor_cores)
+    carry = gpu.function(code, "chunk_states", _LAYOUT)
+    strips = ceil_div(problem.n, shape.strip_width)
+    sizes = problem.heads, problem.k, problem.n, strips, _chunk(problem), "reverse" in problem.flags
+
+    def run(states: Tensor, updates: Tensor, final: Tensor, *inputs: Tensor | None) -> None:
+        reads, writes, values, _, extra, _, _ = inputs
+        tiled = states, updates, reads, writes, values, extra
+        if tensor_cores and any(address(each) % VECTOR_BYTES for each in tiled):
+            return state_shapes.run_on_aligned_copies(run, (states, updates, final), *inputs)
+        segments = final.shape[0]
+        arguments = (*map(address, (states, updates, final, *inputs)), segments, *sizes)
+        carry.launch(segments * problem.heads * strips, shape.threads, shared_bytes, arguments)
+
+    return run
+
+
+KERNELS = [
+    Kernel(
+        op="chunk_states",
+        name="tensorop",
+        rank=90,
+        features=["sm80"],
+        dtypes=(torch.bfloat16,),
+        cannot=state_shapes.cannot_on_tensor_cores,
+        build=partial(_build, tensor_cores=True),
+    ),
+    Kernel(
+        op="chunk_states",
+        name="simt",
+        rank=60,
+        features=["sm70"],
+        dtypes=(torch.float64, torch.float32, torch.bfloat16),
+        cannot=state_shapes.cannot,
+        build=partial(_build, tensor_cores=False),
+    ),
+]
