@@ -50,6 +50,7 @@ def opsdispatch_backends() -> list[Backend]:
             dtypes=scan.DTYPES if op == "scan" else FLOAT_DTYPES,
             features=features,
             rank=rank,
+            fills_leftover=op in ("segment_matmul", "segment_sum"),
         )
         for op, bind in _VECTOR_OPS.items()
         for build, (rank, features) in _BUILDS.items()

@@ -10,6 +10,7 @@ from opsdispatch.plugin import Device, Problem, Run
 def bind(build: str, problem: Problem, device: Device) -> Run:
     entry = vector_entry(build, problem)
     k, n, transposed = problem.k, problem.n, "transposed" in problem.flags
+    zero_leftover = "zero_leftover" in problem.flags
 
     def run(
         out: Tensor,
@@ -31,6 +32,8 @@ def bind(build: str, problem: Problem, device: Device) -> Run:
             k,
             n,
             transposed,
+            out.shape[0] if order is None else order.numel(),
+            zero_leftover,
         )
 
     return run

@@ -10,6 +10,7 @@ from opsdispatch.plugin import Device, Problem, Run
 def bind(build: str, problem: Problem, device: Device) -> Run:
     entry = vector_entry(build, problem)
     width, heads = problem.n, problem.heads
+    zero_leftover = "zero_leftover" in problem.flags
 
     def run(
         out: Tensor,
@@ -30,6 +31,8 @@ def bind(build: str, problem: Problem, device: Device) -> Run:
             inputs.shape[0],
             width,
             heads,
+            address(spoiled),
+            zero_leftover,
         )
 
     return run

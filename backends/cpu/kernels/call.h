@@ -9,11 +9,11 @@
 
 /* The ops that are compiled for each instruction set, and how many arguments each takes. */
 #define VECTOR_OPS(OP)     \
-    OP(segment_matmul, 10) \
+    OP(segment_matmul, 12) \
     OP(segment_outer, 9)   \
     OP(grouped_matmul, 3)  \
     OP(grouped_outer, 2)   \
-    OP(segment_sum, 9)     \
+    OP(segment_sum, 11)    \
     OP(gathered_dot, 8)    \
     OP(scan, 10)           \
     OP(linear_scan, 11)    \

@@ -19,13 +19,14 @@ struct chunk_pass {
 static void add_panel_product(struct panels total, const real *left, int64_t row_step, int64_t step,
                               struct panels right) {
     struct lookahead nothing = {0};
+    const struct right operand = packed(right);
     for (int64_t first = 0; first < total.depth; first += TILE_ROWS) {
         struct strip strip = {.rows = min(TILE_ROWS, total.depth - first), .step = step};
         for (int64_t i = 0; i < strip.rows; i++) {
             strip.left[i] = left + (first + i) * row_step;
             strip.addend[i] = strip.out[i] = total.data + (first + i) * PANEL_WIDTH;
         }
-        multiply_strip(&strip, right, &nothing);
+        multiply_strip(&strip, &operand, &nothing);
     }
 }
 

@@ -144,3 +144,9 @@ INLINE void narrow(enum dtype dtype, char *to, const real *from, int64_t count) 
     for (; i + LANES <= count; i += LANES) store_as(dtype, to, i, load(from + i), LANES);
     if (i < count) store_as(dtype, to, i, load_first(from + i, count - i), count - i);
 }
+
+/* Fills a row that bad input has left without a result. */
+INLINE void fill_leftover(enum dtype dtype, char *row, int64_t count, bool with_zeros) {
+    for (int64_t i = 0; i < count; i++)
+        store_one(dtype, row, i, with_zeros ? 0 : __builtin_nan(""));
+}

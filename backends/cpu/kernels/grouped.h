@@ -87,7 +87,8 @@ static enum status run_outers(struct job_list *list, struct outer *jobs, const s
     for (int64_t i = 0; i < list->count; i++) work += outer_work(&jobs[i]);
     int64_t threads = useful_threads(call, work), scratch_bytes = 0;
     for (int64_t i = 0; i < list->count; i++) {
-        enum status status = cut_outer(&jobs[i], share_of(OUTER_TASKS, outer_work(&jobs[i]), work));
+        int64_t wanted = share_of(OUTER_TASKS, outer_work(&jobs[i]), work);
+        enum status status = cut_outer(&jobs[i], wanted, threads);
         if (status != DONE) return status;
         list->first_task[i + 1] = list->first_task[i] + outer_tasks(&jobs[i]);
         scratch_bytes = max(scratch_bytes, outer_scratch_bytes(&jobs[i]));

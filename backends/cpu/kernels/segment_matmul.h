@@ -14,7 +14,6 @@ enum {
     PRODUCT_WIDTH = 1024 / REAL_BYTES, /* and this many columns */
     PRODUCT_MIN_ROWS = 48,             /* positions in a task, which share the cost of packing */
     PRODUCT_MAX_ROWS = 2048,
-    PRODUCT_TASKS_PER_THREAD = 8,
 };
 
 struct product {
@@ -56,8 +55,8 @@ INLINE struct product_buffers product_buffers(const struct product *job, real *s
     return buffers;
 }
 
-static struct panels pack_weight(const struct product *job, const struct product_buffers *buffers,
-                                 int64_t segment, struct span depth, struct span columns) {
+static struct right pack_weight(const struct product *job, const struct product_buffers *buffers,
+                                int64_t segment, struct span depth, struct span columns) {
     struct panels panels = {buffers->panels, depth.count, columns.count};
     int64_t size = element_size(job->dtype);
     int64_t row_step = job->transposed ? 1 : job->n, column_step = job->transposed ? job->k : 1;
@@ -69,14 +68,14 @@ static struct panels pack_weight(const struct product *job, const struct product
         pack_columns(panels, job->dtype, block, column_step * size, buffers->inputs);
     else
         pack_rows(panels, job->dtype, block, row_step * size);
-    return panels;
+    return packed(panels);
 }
 
 /* Adds the terms of one block of the weight to some rows of one segment. */
 static void multiply_block(const struct product *job, const struct product_buffers *buffers,
                            int64_t segment, struct span positions, struct span depth,
                            struct span columns) {
-    struct panels weight = pack_weight(job, buffers, segment, depth, columns);
+    struct right weight = pack_weight(job, buffers, segment, depth, columns);
     bool first = depth.start == 0, last = depth.start + depth.count == job->k;
     bool converts = job->dtype != REAL_DTYPE;
     struct lookahead ahead = {.rows = {&job->inputs, &job->out}, .columns = {depth, columns}};
@@ -105,7 +104,7 @@ static void multiply_block(const struct product *job, const struct product_buffe
         if (job->thin)
             multiply_thin_strip(&strip, weight, &ahead);
         else
-            multiply_strip(&strip, weight, &ahead);
+            multiply_strip(&strip, &weight, &ahead);
         if (converts && last)
             for (int64_t i = 0; i < strip.rows; i++)
                 narrow(job->dtype, row_at(&job->out, position + i, columns.start), strip.out[i],
@@ -142,7 +141,7 @@ static double product_work(const struct product *job) {
 }
 
 INLINE int64_t wanted_product_tasks(int64_t threads) {
-    return threads == 1 ? 1 : threads * PRODUCT_TASKS_PER_THREAD;
+    return threads == 1 ? 1 : threads * TASKS_PER_THREAD;
 }
 
 /* Chooses the sizes of blocks and tasks, and returns the number of tasks. */
@@ -180,5 +179,7 @@ static enum status segment_matmul(const struct call *call) {
     enum status status =
         prepare_for_scatter(job.out.data, job.ptr[job.segments] * job.out.stride, threads);
     if (status != DONE) return status;
+    for (int64_t position = job.ptr[job.segments]; position < argument[10]; position++)
+        fill_leftover(job.dtype, row_at(&job.out, position, 0), n, argument[11]);
     return run_tasks(product_task, &job, tasks, threads, product_scratch_bytes(&job));
 }

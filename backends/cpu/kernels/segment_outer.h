@@ -2,9 +2,9 @@
  *
  * The sums are one more row of the result, got by giving the inputs a column of ones. A task is a
  * piece of the plan (see pieces.h) times a block of the result. It gathers a batch of rows of both
- * tensors, multiplies them, and adds that to the block. So a long segment is summed on three
- * levels, which keeps the error low: a batch in registers, then a piece's batches, then the pieces
- * in double. */
+ * tensors, multiplies them, and adds that to the block. So a long segment is summed on several
+ * levels, which keeps the error low: a batch in registers, then a part's batches, then the parts.
+ */
 #pragma once
 
 #include "pieces.h"
@@ -42,6 +42,7 @@ struct outer {
 struct outer_block {
     int64_t segment, slot;
     struct span rows, columns;
+    bool adds; /* to the slot */
 };
 
 INLINE char *result_row(const struct outer *job, int64_t segment, int64_t row) {
@@ -79,67 +80,95 @@ INLINE struct span input_columns(const struct outer *job, const struct outer_blo
 }
 
 /* Narrow rows that follow each other are multiplied where they lie. */
-INLINE bool reads_in_place(const struct outer *job) {
+INLINE bool reads_inputs_in_place(const struct outer *job) {
     return job->dtype == REAL_DTYPE && !job->inputs.order && !job->sums &&
            job->inputs.stride <= OUTER_IN_PLACE_BYTES;
 }
 
-static void gather_batch(const struct outer *job, const struct outer_block *block, int64_t start,
-                         real *inputs, struct panels grads) {
-    const struct rows input_rows = job->inputs, grad_rows = job->grads;
+INLINE bool reads_grads_in_place(const struct outer *job) {
+    return job->dtype == REAL_DTYPE && !job->grads.order && job->n % LANES == 0 &&
+           job->grads.stride <= OUTER_IN_PLACE_BYTES;
+}
+
+static const real *gather_inputs(const struct outer *job, const struct outer_block *block,
+                                 struct span batch, real *buffer) {
+    const struct rows rows = job->inputs;
     const struct span columns = input_columns(job, block);
+    if (reads_inputs_in_place(job)) return (const real *)row_at(&rows, batch.start, columns.start);
     const enum dtype dtype = job->dtype;
-    int64_t stride = gathered_stride(job), grad_column = block->columns.start;
-    bool with_ones = columns.count < block->rows.count, copies = !reads_in_place(job);
-    for (int64_t i = 0; i < grads.depth; i++, inputs += stride) {
-        if (copies)
-            widen(inputs, dtype, row_at(&input_rows, start + i, columns.start), columns.count);
-        if (with_ones) inputs[columns.count] = 1;
-        pack_row(grads, i, dtype, row_at(&grad_rows, start + i, grad_column));
+    int64_t stride = gathered_stride(job);
+    bool with_ones = columns.count < block->rows.count;
+    for (int64_t i = 0; i < batch.count; i++) {
+        widen(buffer + i * stride, dtype, row_at(&rows, batch.start + i, columns.start),
+              columns.count);
+        if (with_ones) buffer[i * stride + columns.count] = 1;
     }
+    return buffer;
+}
+
+static struct right gather_grads(const struct outer *job, struct span columns, struct span batch,
+                                 real *buffer) {
+    const struct rows rows = job->grads;
+    if (reads_grads_in_place(job))
+        return unpacked(row_at(&rows, batch.start, columns.start), batch.count, columns.count,
+                        job->n);
+    const enum dtype dtype = job->dtype;
+    struct panels panels = {buffer, batch.count, columns.count};
+    for (int64_t i = 0; i < batch.count; i++)
+        pack_row(panels, i, dtype, row_at(&rows, batch.start + i, columns.start));
+    return packed(panels);
+}
+
+/* Writes a row of a block, or adds it to what the earlier parts of its group have left there. */
+INLINE void finish_row(const struct outer *job, const struct outer_block *block, int64_t row,
+                       const real *restrict total) {
+    char *to = block_row(job, block, row);
+    if (block->adds)
+        for (int64_t j = 0; j < block->columns.count; j++) ((real *)to)[j] += total[j];
+    else
+        narrow(block->slot == WHOLE ? job->dtype : REAL_DTYPE, to, total, block->columns.count);
 }
 
 static void sum_block(const struct outer *job, const struct outer_block *block,
                       struct span positions, real *scratch) {
     real *inputs = scratch, *panels = inputs + OUTER_BATCH * gathered_stride(job);
     real *totals = panels + panels_size(OUTER_BATCH, job->block_width);
-    enum dtype dtype = block->slot == WHOLE ? job->dtype : REAL_DTYPE;
+    bool stores_sums = block->slot == WHOLE ? job->dtype == REAL_DTYPE : !block->adds;
     int64_t height = block->rows.count, width = block->columns.count;
     int64_t tiles = divide_up(height, TILE_ROWS) * divide_up(width, PANEL_WIDTH);
     struct lookahead ahead = {
         .rows = {&job->inputs, &job->grads},
         .columns = {input_columns(job, block), block->columns},
     };
-    bool in_place = reads_in_place(job);
+    int64_t step = reads_inputs_in_place(job) ? job->k : gathered_stride(job);
     bool fits = OUTER_SHORT_BATCH * (height + width) * REAL_BYTES <= OUTER_CACHED_BYTES;
     int64_t batch_rows = fits ? OUTER_SHORT_BATCH : OUTER_BATCH;
     /* An empty segment is one batch of no rows, which gives zeros. */
     int64_t batches = max(1, divide_up(positions.count, batch_rows));
     for (int64_t index = 0; index < batches; index++) {
         struct span batch = nth_block(index, batch_rows, positions.count);
-        struct panels grads = {panels, batch.count, width};
-        gather_batch(job, block, positions.start + batch.start, inputs, grads);
-        ahead.position = positions.start + batch.start + batch.count;
+        batch.start += positions.start;
+        const real *left = gather_inputs(job, block, batch, inputs);
+        struct right grads = gather_grads(job, block->columns, batch, panels);
+        ahead.position = batch.start + batch.count;
         ahead.end = min(ahead.position + batch.count, job->ptr[job->segments]);
         pace(&ahead, batch.count, tiles);
 
-        const real *left = inputs;
-        if (in_place) left = (const real *)row_at(&job->inputs, positions.start + batch.start, 0);
-        bool last = index == batches - 1, direct = last && dtype == REAL_DTYPE;
+        bool last = index == batches - 1, direct = last && stores_sums;
         for (int64_t row = 0; row < height; row += TILE_ROWS) {
             struct strip strip;
             strip.rows = min(TILE_ROWS, height - row);
-            strip.step = in_place ? job->k : gathered_stride(job);
+            strip.step = step;
             for (int64_t i = 0; i < strip.rows; i++) {
                 real *total = totals + (row + i) * job->block_width;
                 strip.left[i] = left + row + i;
                 strip.addend[i] = index ? total : NULL;
                 strip.out[i] = direct ? (real *)block_row(job, block, row + i) : total;
             }
-            multiply_strip(&strip, grads, &ahead);
+            multiply_strip(&strip, &grads, &ahead);
             if (last && !direct)
                 for (int64_t i = 0; i < strip.rows; i++)
-                    narrow(dtype, block_row(job, block, row + i), strip.out[i], width);
+                    finish_row(job, block, row + i, strip.out[i]);
         }
     }
 }
@@ -177,10 +206,11 @@ static void sum_thin_block(const struct outer *job, const struct outer_block *bl
         }
         for (int64_t i = 0; i < size; i++) totals[i] += batch_totals[i];
     }
-    enum dtype dtype = block->slot == WHOLE ? job->dtype : REAL_DTYPE;
-    for (int64_t row = 0; row < block->rows.count; row++)
-        for (int64_t j = 0; j < job->n; j++)
-            store_one(dtype, block_row(job, block, row), j, totals[j * stride + row]);
+    for (int64_t row = 0; row < block->rows.count; row++) {
+        real total[LANES];
+        for (int64_t j = 0; j < job->n; j++) total[j] = totals[j * stride + row];
+        finish_row(job, block, row, total);
+    }
 }
 
 static void outer_task(const void *shared, int64_t task, void *scratch) {
@@ -196,10 +226,13 @@ static void outer_task(const void *shared, int64_t task, void *scratch) {
         int64_t start = max(piece->start, job->ptr[segment]);
         int64_t end = min(piece->end, job->ptr[segment + 1]);
         block.segment = segment;
-        if (is_thin(job->k, job->n))
-            sum_thin_block(job, &block, (struct span){start, end - start}, scratch);
-        else
-            sum_block(job, &block, (struct span){start, end - start}, scratch);
+        block.adds = false;
+        do {
+            struct span part = {start, min(piece->part_rows, end - start)};
+            (is_thin(job->k, job->n) ? sum_thin_block : sum_block)(job, &block, part, scratch);
+            block.adds = true;
+            start += part.count;
+        } while (start < end);
     }
 }
 
@@ -209,9 +242,8 @@ static void add_parts_task(const void *shared, int64_t task, void *scratch) {
     const struct long_segment *whole = &job->pieces.long_segments[task / bands];
     struct span band = nth_block(task % bands, OUTER_ADDED_ROWS, job->height);
     for (int64_t row = band.start; row < band.start + band.count; row++)
-        add_parts(job->dtype, result_row(job, whole->segment, row),
-                  partial_row(job, whole->first_slot, row), whole->slots, job->height * job->n,
-                  job->n);
+        add_parts(&job->pieces, whole, job->dtype, result_row(job, whole->segment, row),
+                  partial_row(job, 0, row), job->height * job->n, job->n);
 }
 
 INLINE int64_t outer_cost(const struct outer *job) {
@@ -223,7 +255,7 @@ static double outer_work(const struct outer *job) {
 }
 
 /* Chooses the blocks and the pieces. Even if it fails, `release_outer` must follow. */
-static enum status cut_outer(struct outer *job, int64_t wanted_tasks) {
+static enum status cut_outer(struct outer *job, int64_t wanted_tasks, int64_t threads) {
     job->height = job->k + (job->sums != NULL);
     if (job->height == 0 || job->n == 0) return DONE;
     job->block_height = block_size(job->height, OUTER_HEIGHT, TILE_ROWS);
@@ -235,8 +267,9 @@ static enum status cut_outer(struct outer *job, int64_t wanted_tasks) {
     /* Keeps the partial results smaller than the rows that they are made from. */
     int64_t fewest_rows = max(OUTER_MIN_ROWS, 4 * min(job->k, job->n));
     int64_t piece_cost = max(fewest_rows, min(OUTER_MAX_ROWS, outer_cost(job) / wanted_pieces));
-    enum status status =
-        cut_into_pieces(&job->pieces, job->ptr, job->segments, piece_cost, OUTER_SEGMENT_COST);
+    bool whole_groups = threads * PART_GROUP * TASKS_PER_THREAD <= OUTER_TASKS;
+    enum status status = cut_into_pieces(&job->pieces, job->ptr, job->segments, piece_cost,
+                                         OUTER_SEGMENT_COST, whole_groups);
     if (status != DONE || job->pieces.slots == 0) return status;
 
     int64_t result_bytes = job->height * job->n * REAL_BYTES;
@@ -274,7 +307,7 @@ static enum status segment_outer(const struct call *call) {
         .n = n,
     };
     int64_t threads = useful_threads(call, outer_work(&job));
-    enum status status = cut_outer(&job, OUTER_TASKS);
+    enum status status = cut_outer(&job, OUTER_TASKS, threads);
     if (status == DONE)
         status = prepare_for_scatter(job.out, job.segments * k * job.grads.stride, threads);
     if (status == DONE)

@@ -1,9 +1,9 @@
 /* The sum of gathered rows: out[s] = the sum over s's positions j of weight[j] * inputs[index[j]].
  *
  * A task is a piece of the plan (see pieces.h) times a band of columns. It passes over the piece
- * once for each block of columns that fits in the registers. A long segment is summed on three
- * levels, which keeps the error low: a batch in registers, then a piece's batches, then the pieces
- * in double. */
+ * once for each block of columns that fits in the registers. A long segment is summed on several
+ * levels, which keeps the error low: a batch in registers, then a part's batches, then the parts.
+ */
 #pragma once
 
 #include "padded.h"
@@ -20,6 +20,8 @@ enum {
     SUM_MAX_ROWS = 64 * SUM_BATCH,
     SUM_SEGMENT_COST = 2, /* starting and storing a sum takes as long as this many rows */
     SUM_LOOKAHEAD = 16,   /* positions */
+    /* An output this large would only push the inputs out of the cache. */
+    SUM_STREAMED_BYTES = 16 << 20,
 };
 
 struct sum {
@@ -28,6 +30,7 @@ struct sum {
     struct rows weights; /* without any, every position reads the same 1 */
     const int64_t *ptr;
     int64_t positions, width, head_width, bands;
+    bool streams;
     struct padded_end inputs_end, weights_end;
     struct pieces pieces;
     real *partials; /* [slots][width] */
@@ -91,6 +94,7 @@ INLINE void sum_piece(const enum dtype dtype, const int vectors, const struct su
     int64_t spill = (vectors * LANES - columns.count) * element_size(dtype);
     int64_t whole_until = piece.end_segment - divide_up(spill, stride);
     if (piece.slot != WHOLE || (spill && columns.count < job->width)) whole_until = 0;
+    bool streams = job->streams && piece.slot == WHOLE && !spill;
     int64_t start = piece.start;
     for (int64_t segment = piece.first_segment; segment < piece.end_segment; segment++) {
         int64_t end = min(piece.end, ptr[segment + 1]);
@@ -104,7 +108,9 @@ INLINE void sum_piece(const enum dtype dtype, const int vectors, const struct su
             if ((start = stop) == end) break;
             UNROLLED for (int j = 0; j < vectors; j++) store(totals + j * LANES, sums[j]);
         }
-        if (segment < whole_until) {
+        if (dtype == REAL_DTYPE && streams) {
+            UNROLLED for (int j = 0; j < vectors; j++) stream((real *)out + j * LANES, sums[j]);
+        } else if (segment < whole_until) {
             UNROLLED for (int j = 0; j < vectors; j++)
                 store_as(dtype, out, j * LANES, sums[j], LANES);
         } else {
@@ -117,6 +123,7 @@ INLINE void sum_piece(const enum dtype dtype, const int vectors, const struct su
         }
         out += stride;
     }
+    if (streams) finish_streams();
 }
 
 /* One function for each number of vectors, so that each has the registers to itself. */
@@ -159,9 +166,8 @@ static void add_sums_task(const void *shared, int64_t task, void *scratch) {
     const struct sum *job = shared;
     const struct long_segment *whole = &job->pieces.long_segments[task / job->bands];
     struct span band = nth_block(task % job->bands, SUM_BAND, job->width);
-    add_parts(job->dtype, row_at(&job->out, whole->segment, band.start),
-              job->partials + whole->first_slot * job->width + band.start, whole->slots, job->width,
-              band.count);
+    add_parts(&job->pieces, whole, job->dtype, row_at(&job->out, whole->segment, band.start),
+              job->partials + band.start, job->width, band.count);
 }
 
 static enum status run_sum(struct sum *job, const struct call *call, int64_t segments) {
@@ -198,13 +204,20 @@ static enum status segment_sum(const struct call *call) {
         .head_width = width / heads,
         .bands = divide_up(width, SUM_BAND),
     };
+    job.streams = segments * job.out.stride >= SUM_STREAMED_BYTES &&
+                  (argument[0] | job.out.stride) % CACHE_LINE == 0;
     pad_end(&job.inputs_end, job.inputs.data, rows * job.inputs.stride);
     pad_end(&job.weights_end, job.weights.data, job.positions * job.weights.stride);
 
     int64_t piece_cost = max(SUM_MIN_ROWS, min(SUM_MAX_ROWS, SUM_PIECE_ELEMENTS / width));
-    enum status status = cut_into_pieces(&job.pieces, ptr, segments, piece_cost, SUM_SEGMENT_COST);
+    enum status status =
+        cut_into_pieces(&job.pieces, ptr, segments, piece_cost, SUM_SEGMENT_COST, false);
     if (status != DONE) return status;
     status = run_sum(&job, call, segments);
     free(job.pieces.list);
+    const bool *spoiled = address(argument[9]);
+    for (int64_t segment = 0; spoiled && segment < segments; segment++)
+        if (spoiled[segment])
+            fill_leftover(job.dtype, row_at(&job.out, segment, 0), width, argument[10]);
     return status;
 }

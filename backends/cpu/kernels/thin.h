@@ -30,7 +30,7 @@ static void pack_thin(struct panels columns, enum dtype dtype, const char *from,
 }
 
 /* As `multiply_strip` with a step of 1, for what `pack_thin` has packed. */
-static void multiply_thin_strip(const struct strip *strip, struct panels columns,
+static void multiply_thin_strip(const struct strip *strip, struct right columns,
                                 struct lookahead *ahead) {
     int64_t whole = columns.depth / LANES * LANES, rest = columns.depth - whole;
     for (int64_t i = 0; i < strip->rows; i++) {

@@ -13,6 +13,7 @@ extern parallel_for_function *parallel_for;
 typedef void task_function(const void *job, int64_t task, void *scratch);
 
 enum { MOVE_COST = 8 }; /* reading or writing an element, in multiply-adds */
+enum { TASKS_PER_THREAD = 8 }; /* so that the last to finish is not long after the first */
 
 /* How many threads are worth waking for `work`, counted in multiply-adds. */
 int64_t useful_threads(const struct call *call, double work);

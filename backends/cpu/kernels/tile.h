@@ -8,6 +8,8 @@
 #include "lookahead.h"
 #include "panels.h"
 
+enum { PANEL_LOOKAHEAD = 8 }; /* rows of the right operand, on their way to the first-level cache */
+
 /* out[i][j] = addend[i][j] + the sum over d of left[i][d * step] * right[d][j] */
 struct strip {
     int64_t rows, step;
@@ -16,21 +18,55 @@ struct strip {
     real *out[TILE_ROWS];
 };
 
+/* The right operand, as tiles find it. Steps are in elements. */
+struct right {
+    const real *data;
+    int64_t depth, width, row_step, panel_step;
+};
+
+INLINE struct right packed(struct panels panels) {
+    return (struct right){panels.data, panels.depth, panels.width, PANEL_WIDTH,
+                          panel_stride(panels.depth)};
+}
+
+/* A matrix that is read where it lies. Its width must be a whole number of vectors. */
+INLINE struct right unpacked(const char *data, int64_t depth, int64_t width, int64_t row_step) {
+    return (struct right){(const real *)data, depth, width, row_step, PANEL_WIDTH};
+}
+
+typedef vec tile_sums[TILE_ROWS][TILE_VECTORS];
+
+INLINE void add_terms(const int rows, const int vectors, tile_sums sums, const struct strip *strip,
+                      int64_t at, const real *panel, int64_t row_step) {
+    vec right[TILE_VECTORS];
+    UNROLLED for (int j = 0; j < vectors; j++) right[j] = load(panel + j * LANES);
+    UNROLLED for (int line = 0; line < vectors * VECTOR_BYTES; line += CACHE_LINE)
+        __builtin_prefetch((const char *)(panel + PANEL_LOOKAHEAD * row_step) + line);
+    UNROLLED for (int i = 0; i < rows; i++) {
+        real left = strip->left[i][at];
+        UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] += left * right[j];
+    }
+}
+
 INLINE void multiply_tile(const int rows, const int vectors, const struct strip *strip,
-                          const real *panel, int64_t depth, int64_t column, int64_t last_lanes) {
-    vec sums[TILE_ROWS][TILE_VECTORS];
+                          const real *panel, const struct right *right, int64_t column,
+                          int64_t last_lanes, struct lookahead *ahead) {
+    line_list lines;
+    int64_t listed = list_lines(ahead, lines), depth = right->depth, row_step = right->row_step;
+    const uintptr_t *line = lines, *last_line = lines + listed;
+    for (; last_line - line > depth; line++) prefetch_line(*line);
+
+    tile_sums sums;
     UNROLLED for (int i = 0; i < rows; i++)
         UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] = (vec){0};
-
-    const real *end = panel + depth * PANEL_WIDTH;
-    for (int64_t at = 0; panel < end; panel += PANEL_WIDTH, at += strip->step) {
-        vec right[TILE_VECTORS];
-        UNROLLED for (int j = 0; j < vectors; j++) right[j] = load(panel + j * LANES);
-        UNROLLED for (int i = 0; i < rows; i++) {
-            real left = strip->left[i][at];
-            UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] += left * right[j];
-        }
+    const real *end = panel + depth * row_step;
+    int64_t at = 0;
+    for (; line < last_line; panel += row_step, at += strip->step) {
+        prefetch_line(*line++);
+        add_terms(rows, vectors, sums, strip, at, panel, row_step);
     }
+    for (; panel < end; panel += row_step, at += strip->step)
+        add_terms(rows, vectors, sums, strip, at, panel, row_step);
 
     /* Added last, so that the terms are not rounded at the size of a larger running total. */
     if (strip->addend[0])
@@ -46,37 +82,34 @@ INLINE void multiply_tile(const int rows, const int vectors, const struct strip 
     }
 }
 
-INLINE void multiply_rows(const int rows, const struct strip *strip, struct panels right,
+INLINE void multiply_rows(const int rows, const struct strip *strip, const struct right *right,
                           struct lookahead *ahead) {
-    const real *panel = right.data;
-    int64_t column = 0;
-    for (; column + PANEL_WIDTH <= right.width; column += PANEL_WIDTH) {
-        look_ahead(ahead);
-        multiply_tile(rows, TILE_VECTORS, strip, panel, right.depth, column, LANES);
-        panel += panel_stride(right.depth);
-    }
-    if (column == right.width) return;
-    look_ahead(ahead);
-    int64_t needed = divide_up(right.width - column, LANES);
-    int64_t last_lanes = right.width - column - (needed - 1) * LANES;
+    const real *panel = right->data;
+    int64_t column = 0, width = right->width;
+    for (; column + PANEL_WIDTH <= width; column += PANEL_WIDTH, panel += right->panel_step)
+        multiply_tile(rows, TILE_VECTORS, strip, panel, right, column, LANES, ahead);
+    if (column == width) return;
+    int64_t needed = divide_up(width - column, LANES);
+    int64_t last_lanes = width - column - (needed - 1) * LANES;
     UNROLLED for (int vectors = 1; vectors <= TILE_VECTORS; vectors++)
         if (vectors == needed)
-            multiply_tile(rows, vectors, strip, panel, right.depth, column, last_lanes);
+            multiply_tile(rows, vectors, strip, panel, right, column, last_lanes, ahead);
 }
 
 /* One function for each number of rows, so that each has the registers to itself. */
 #define STRIP_OF(rows)                                                                    \
-    static void multiply_##rows##_rows(const struct strip *strip, struct panels right,    \
+    static void multiply_##rows##_rows(const struct strip *strip, const struct right *right,  \
                                        struct lookahead *ahead) {                         \
         if (rows <= TILE_ROWS) multiply_rows(rows, strip, right, ahead);                  \
     }
 STRIP_OF(1) STRIP_OF(2) STRIP_OF(3) STRIP_OF(4) STRIP_OF(5) STRIP_OF(6)
 
-/* Takes one step of `ahead` for each tile. */
-INLINE void multiply_strip(const struct strip *strip, struct panels right,
+/* Each tile prefetches its share of `ahead`. */
+INLINE void multiply_strip(const struct strip *strip, const struct right *right,
                            struct lookahead *ahead) {
     _Static_assert(TILE_ROWS <= 6, "a strip this tall needs its function");
-    static void (*const by_rows[])(const struct strip *, struct panels, struct lookahead *) = {
+    static void (*const by_rows[])(const struct strip *, const struct right *,
+                                   struct lookahead *) = {
         multiply_1_rows, multiply_2_rows, multiply_3_rows,
         multiply_4_rows, multiply_5_rows, multiply_6_rows,
     };

@@ -72,6 +72,19 @@ INLINE void store_first(real *to, vec value, int64_t count) {
 
 #endif
 
+/* `stream` stores past the caches, to an aligned address. `finish_streams` must follow before
+ * another thread reads it. */
+#if defined(TARGET_AVX512)
+INLINE void stream(real *to, vec value) { INTRINSIC(_mm512_stream)(to, value); }
+INLINE void finish_streams(void) { _mm_sfence(); }
+#elif defined(TARGET_AVX2)
+INLINE void stream(real *to, vec value) { INTRINSIC(_mm256_stream)(to, value); }
+INLINE void finish_streams(void) { _mm_sfence(); }
+#else
+INLINE void stream(real *to, vec value) { store(to, value); }
+INLINE void finish_streams(void) {}
+#endif
+
 /* A vector as 32-bit words, whatever `real` is. */
 typedef uint32_t words __attribute__((vector_size(VECTOR_BYTES)));
 

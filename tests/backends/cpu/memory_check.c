@@ -39,19 +39,21 @@ static real *widened(enum dtype dtype, const char *data, int64_t count) {
 
 #define AT(pointer) ((int64_t)(intptr_t)(pointer))
 
-static void check(enum dtype dtype, int64_t k, int64_t n, bool transposed) {
+/* With `is_sorted` the kernels get no order, and may read the rows where they lie. */
+static void check(enum dtype dtype, int64_t k, int64_t n, bool transposed, bool is_sorted) {
     int64_t *ptr = memcpy(guarded(sizeof PTR), PTR, sizeof PTR);
     int64_t *order = guarded(ROWS * sizeof *order);
-    for (int64_t p = 0; p < ROWS; p++) order[p] = p * 7 % ROWS;
+    for (int64_t p = 0; p < ROWS; p++) order[p] = is_sorted ? p : p * 7 % ROWS;
     char *inputs = tensor(dtype, ROWS * k), *grads = tensor(dtype, ROWS * n);
     char *other = tensor(dtype, SEGMENTS * k * n), *bias = tensor(dtype, SEGMENTS * n);
     char *out = tensor(dtype, ROWS * n);
     char *outer = tensor(dtype, SEGMENTS * k * n), *sums = tensor(dtype, SEGMENTS * n);
 
-    struct call product = {dtype, 3, {AT(out), AT(inputs), AT(ptr), AT(order), AT(other), AT(bias),
-                                      SEGMENTS, k, n, transposed}};
-    struct call gradient = {dtype, 3, {AT(outer), AT(sums), AT(inputs), AT(grads), AT(ptr),
-                                       AT(order), SEGMENTS, k, n}};
+    int64_t given_order = is_sorted ? 0 : AT(order);
+    struct call product = {dtype, 3, {AT(out), AT(inputs), AT(ptr), given_order, AT(other),
+                                      AT(bias), SEGMENTS, k, n, transposed, ROWS}};
+    struct call gradient = {dtype, 3, {AT(outer), is_sorted ? 0 : AT(sums), AT(inputs), AT(grads),
+                                       AT(ptr), given_order, SEGMENTS, k, n}};
     expect(OPS.segment_matmul(&product) == DONE, "the product's status", k, n);
     expect(OPS.segment_outer(&gradient) == DONE, "the outer product's status", k, n);
 
@@ -66,7 +68,7 @@ static void check(enum dtype dtype, int64_t k, int64_t n, bool transposed) {
                     sum += x[order[p] * k + i] * weight[transposed ? j * k + i : i * n + j];
                 expect(load_one(dtype, out, order[p] * n + j) == sum, "the product", k, n);
             }
-            for (int64_t i = 0; i <= k; i++) {
+            for (int64_t i = 0; i < k + !is_sorted; i++) {
                 real sum = 0;
                 for (int64_t p = PTR[s]; p < PTR[s + 1]; p++)
                     sum += (i < k ? x[order[p] * k + i] : 1) * g[order[p] * n + j];
@@ -213,7 +215,7 @@ int main(void) {
         if ((dtype == FLOAT64) != (REAL_BYTES == 8)) continue;
         for (size_t i = 0; i < sizeof widths / sizeof *widths; i++)
             for (int transposed = 0; transposed < 2; transposed++)
-                check(dtype, widths[i][0], widths[i][1], transposed);
+                check(dtype, widths[i][0], widths[i][1], transposed, !transposed && i % 2);
         for (size_t i = 0; i < sizeof parts / sizeof *parts; i++) {
             check_gathers(dtype, parts[i][0], parts[i][1]);
             check_scans(dtype, parts[i][0], parts[i][1], i % 2);

@@ -67,6 +67,12 @@ def test_spare_lanes_spread_no_nan(build: str, dtype: torch.dtype, width: int, h
     assert_exact(build, inputs, ptr, index, weight)
 
 
+@pytest.mark.parametrize("width", [64, 80, 208])
+def test_an_output_that_bypasses_the_cache(build: str, width: int) -> None:
+    sizes = [4200, *[1, 0, 0, 0] * (2**20 // width + 1)]  # just over 16 MiB
+    assert_exact(build, *operands(sizes, width, 1, torch.float32))
+
+
 def test_a_long_segment_keeps_its_accuracy(build: str) -> None:
     # Equal terms round the same way at every step: one running float32 sum ends about 1% off.
     inputs, ptr, index, weight = operands([1_000_000], 3, 1, torch.float32)

@@ -71,7 +71,7 @@ def test_matches_float64(build: str, dtype: torch.dtype, k: int, n: int) -> None
     assert_accurate(build, *operands(SIZES, k, n, dtype))
 
 
-@pytest.mark.parametrize(("k", "n"), [(33, 17), (128, 1), (300, 270)])
+@pytest.mark.parametrize(("k", "n"), [(33, 17), (128, 1), (300, 270), (7, 48), (270, 16)])
 def test_matches_float64_without_an_order(build: str, k: int, n: int) -> None:
     assert_accurate(build, *operands(SIZES, k, n, torch.float32), presorted=True)
 
@@ -100,7 +100,7 @@ def test_the_bits_do_not_depend_on_the_threads(
     case = operands([6000, 0, 3, 700, *[5] * 50], k, n, dtype)
     torch.set_num_threads(1)
     alone = step(f"cpu/{build}", *case)
-    for threads in (2, 3, 3, 7):
+    for threads in (2, 3, 3, 7):  # up to two add up their parts as they go
         torch.set_num_threads(threads)
         assert all(map(torch.equal, alone, step(f"cpu/{build}", *case)))
 
@@ -130,18 +130,18 @@ def test_every_half_precision_value_converts_as_in_torch(build: str, dtype: torc
     torch.testing.assert_close(out, expected, rtol=0, atol=0, equal_nan=True)
 
 
-def test_leftover_rows_are_neither_read_nor_written(build: str) -> None:
+def test_leftover_rows_are_filled_and_not_read(build: str) -> None:
     rows, grouped, width = 40_000, 39_000, 32  # large enough to have its pages mapped in advance
     torch.set_num_threads(2)
     order, ptr = torch.randperm(rows), torch.tensor([0, 10, grouped])
     inputs, out = torch.ones(rows, width), torch.full((rows, width), -1.0)
-    inputs[order[grouped:]] = math.nan
+    inputs[order[grouped:]] = math.inf
     sizes = (inputs, width, width, rows, 2, ("order",))
 
     other = torch.ones(2, width, width)
     select(f"cpu/{build}", "segment_matmul", *sizes).run(out, inputs, ptr, order, other, None)
     assert (out[order[:grouped]] == width).all()
-    assert (out[order[grouped:]] == -1).all()
+    assert out[order[grouped:]].isnan().all()
 
     select(f"cpu/{build}", "segment_outer", *sizes).run(other, None, inputs, inputs, ptr, order)
     assert [matrix.unique().tolist() for matrix in other] == [[10], [grouped - 10]]
