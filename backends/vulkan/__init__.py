@@ -7,6 +7,7 @@ import torch
 
 from opsdispatch.backends.vulkan import (
     cost,
+    delta_kernels,
     gathered_dot,
     runtime,
     scan,
@@ -74,6 +75,6 @@ def opsdispatch_backends() -> list[Backend]:
             api_version=API_VERSION,
             device_types=["cpu"],
             probe=list_devices,
-            kernels=[*kernels, *scan.KERNELS],
+            kernels=[*kernels, *scan.KERNELS, *delta_kernels.KERNELS],
         )
     ]

@@ -33,6 +33,8 @@ class Adapter:
     driver: int = 0
     subgroup_size: int = 0
     min_subgroup_size: int = 0
+    shuffles: bool = False
+    """Its subgroups can be made full, and can shuffle."""
     fast_packed_dot: bool = False
     max_threads: int = 0
     max_subgroups: int = 0
@@ -42,6 +44,8 @@ class Adapter:
     reserved_shared_bytes: int = 0
     """What workgroup-scope matrices take of `shared_bytes`."""
     max_matrix_side: int = 0
+    converts_matrices: bool = False
+    """A matrix of sums can become an operand where it is."""
     import_alignment: int = 0
     """0 if host memory cannot be imported."""
     shapes: Sequence[MatrixShape] = ()
@@ -70,8 +74,10 @@ class Adapter:
             "software": self.kind == "software",
             "integrated": self.kind == "integrated",
             "host_import": self.import_alignment and not self.distrusts("host_import"),
+            "subgroup.shuffle": self.shuffles,
             "coopmat.f16": self.shapes_for("coopmat", "float16"),
             "coopmat.bf16": self.shapes_for("coopmat", "bfloat16"),
+            "coopmat2.conversions": self.converts_matrices and not self.distrusts("coopmat"),
             "coopmat2.workgroup": self.shapes_for("coopmat2", "float16"),
             "coopmat2.bf16": self.shapes_for("coopmat2", "bfloat16"),
         }

@@ -17,6 +17,7 @@ _BYTES_PER_THREAD_SECOND = 5e9  # of a staging copy, and of the CPU's writing a 
 _CPU_FLOPS_PER_THREAD = 55e9
 # By whether the GPU is discrete, and whether the tier has matrix units.
 _GPU_FLOPS = {(True, True): 30e12, (True, False): 8e12, (False, True): 1e12, (False, False): 0.1e12}
+_LEAST_CHUNKED_TOKENS = 8
 _TYPICAL = 0.75  # of a Problem's powers of two
 
 
@@ -38,3 +39,14 @@ def product_should_not(tier: str, problem: Problem, device: Device) -> Iterator[
 
 def sum_should_not(problem: Problem, device: Device) -> Iterator[str]:
     yield "moving the rows takes longer than adding them on the CPU"
+
+
+def delta_should_not(kernel: str, problem: Problem, device: Device) -> Iterator[str]:
+    tokens, sequences = _TYPICAL * problem.rows, _TYPICAL * problem.segments
+    if kernel != "recurrent" and tokens < _LEAST_CHUNKED_TOKENS * sequences:
+        yield "sequences this short are quicker token by token"
+    yield "moving the rows takes longer than scanning them on the CPU"
+
+
+def chunk_states_should_not(problem: Problem, device: Device) -> Iterator[str]:
+    yield "moving a state for each chunk takes longer than computing it on the CPU"

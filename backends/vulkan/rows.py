@@ -2,8 +2,10 @@
 
 from typing import TYPE_CHECKING, NamedTuple
 
+import torch
 from torch import Tensor
 
+from opsdispatch.backends.vulkan.pieces import Integers
 from opsdispatch.backends.vulkan.variant import padded
 
 if TYPE_CHECKING:
@@ -60,3 +62,11 @@ class Rows:
         if self._index is None:
             return self._tensor[positions], None
         return self._tensor, self._index[positions]
+
+
+def select(tensor: Tensor, rising: Integers) -> tuple[Tensor, Tensor | None]:
+    """The arguments that move `tensor[rising]`: with no index if those are neighbours."""
+    first, last = int(rising[0]), int(rising[-1])
+    if last - first + 1 == len(rising):
+        return tensor[first : last + 1], None
+    return tensor, torch.from_numpy(rising)

@@ -3,11 +3,10 @@
 from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from opsdispatch.backends.vulkan import pieces, runtime, tiling
-from opsdispatch.backends.vulkan.rows import Rows
+from opsdispatch.backends.vulkan.rows import Rows, select
 from opsdispatch.backends.vulkan.variant import Variant, ceil_div, padded
 from opsdispatch.plugin import Device, Problem, Run
 
@@ -57,8 +56,8 @@ def build(tier: str, problem: Problem, device: Device) -> Run:
                     cut.upload(batch),
                     *result,
                     *source,
-                    batch.upload(*_select(weights, segments)),
-                    0 if bias is None else batch.upload(*_select(bias, segments)),
+                    batch.upload(*select(weights, segments)),
+                    0 if bias is None else batch.upload(*select(bias, segments)),
                 )
                 groups = cut.total * ceil_div(n, chosen.tile.width)
                 indexed = bool(source.indices or result.indices)
@@ -79,10 +78,3 @@ def build(tier: str, problem: Problem, device: Device) -> Run:
 
     runtime.prepare(device.index, [variant(indexed=False)])
     return run
-
-
-def _select(tensor: Tensor, rising: pieces.Integers) -> tuple[Tensor, Tensor | None]:
-    first, last = int(rising[0]), int(rising[-1])
-    if last - first + 1 == len(rising):
-        return tensor[first : last + 1], None
-    return tensor, torch.from_numpy(rising)

@@ -18,14 +18,22 @@ _MATRIX_TIERS = {
     for tier in ("coopmat", "coopmat2")
     for dtype in ("float16", "bfloat16")
 }
-_TIERED = ("segment_matmul", "segment_outer")
+# The shaders that are not just for any device. "tiled" stands for that.
+_TIERS_OF = {
+    "segment_matmul": ("tiled", "coopmat", "coopmat2"),
+    "segment_outer": ("tiled", "coopmat", "coopmat2"),
+    "delta_prepare": ("coopmat",),
+    "delta_chunked": ("coopmat", "coopmat2"),
+}
 
 
 def _variants(sources: Path) -> Iterator[tuple[str, Path, Sequence[str]]]:
     for source in sorted(sources.glob("*.comp")):
-        yield source.stem, source, _ANY_DEVICE
-        if source.stem in _TIERED:
-            for suffix, options in _MATRIX_TIERS.items():
+        tiers = _TIERS_OF.get(source.stem, ("tiled",))
+        if "tiled" in tiers:
+            yield source.stem, source, _ANY_DEVICE
+        for suffix, options in _MATRIX_TIERS.items():
+            if suffix.partition(".")[0] in tiers:
                 yield f"{source.stem}.{suffix}", source, options
 
 

@@ -147,11 +147,20 @@ class PhysicalDevice:
         if not any(family.queueFlags & lib.VK_QUEUE_COMPUTE_BIT for family in self.families):
             yield "a compute queue"
 
+    def _has_known_subgroups(self) -> bool:
+        sizes = {self._property("1.3", f"{end}SubgroupSize") for end in ("min", "max")}
+        return self._has("1.3") and (self.pins_subgroup_size or len(sizes) == 1)
+
+    def _shuffles(self) -> bool:
+        operations = self._property("1.1", "subgroupSupportedOperations")
+        return (
+            bool(operations & lib.VK_SUBGROUP_FEATURE_SHUFFLE_BIT) and self._has_known_subgroups()
+        )
+
     def _shapes(self) -> Iterator[MatrixShape]:
         if not self._has("1.1", "1.2", "1.3", _COOPMAT):
             return
-        sizes = {self._property("1.3", f"{end}SubgroupSize") for end in ("min", "max")}
-        if self.pins_subgroup_size or len(sizes) == 1:
+        if self._has_known_subgroups():
             rows = self._rows("CooperativeMatrixPropertiesKHR")
             yield from self._usable(rows, lib.VK_SCOPE_SUBGROUP_KHR)
         if self._has(_COOPMAT2):
@@ -211,6 +220,7 @@ class PhysicalDevice:
             driver=self._property("1.2", "driverID"),
             subgroup_size=self._property("1.1", "subgroupSize"),
             min_subgroup_size=self._property("1.3", "minSubgroupSize"),
+            shuffles=self._shuffles(),
             fast_packed_dot=bool(self._property("1.3", packed_dot)),
             max_threads=min(
                 limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]
@@ -221,6 +231,8 @@ class PhysicalDevice:
             shared_bytes=limits.maxComputeSharedMemorySize,
             reserved_shared_bytes=self._property(_COOPMAT2, "reservedSharedMemory"),
             max_matrix_side=self._property(_COOPMAT2, "maxDimension"),
+            converts_matrices=_COOPMAT2 in self.features
+            and self.features[_COOPMAT2].conversions > 0,
             import_alignment=self._import_alignment(),
             shapes=tuple(self._shapes()),
         )

@@ -7,7 +7,7 @@ import torch
 
 from opsdispatch.backends.vulkan import probe
 from opsdispatch.backends.vulkan.adapter import Adapter
-from opsdispatch.backends.vulkan.variant import TYPES, Variant, padded
+from opsdispatch.backends.vulkan.variant import TYPES, Variant, name_of, padded
 from opsdispatch.plugin import Device, Problem
 
 _MAX_SUMS_PER_THREAD = 128  # more would not stay in registers
@@ -45,14 +45,10 @@ class Tiling(NamedTuple):
         has_bias: bool = False,
     ) -> Variant:
         height, width, depth, threads, tuning, _ = self.tile
-        shader = op if self.tier == "tiled" else f"{op}.{self.tier}.{_name(self.dtype)}"
+        shader = op if self.tier == "tiled" else f"{op}.{self.tier}.{name_of(self.dtype)}"
         options = a_transposed, b_transposed, indexed, has_bias
         constants = threads, TYPES[self.dtype], height, width, depth, *options, *tuning
         return Variant(shader, constants, self.subgroup_size)
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def _tiled(adapter: Adapter, problem: Problem) -> Iterator[Tile]:
@@ -61,7 +57,7 @@ def _tiled(adapter: Adapter, problem: Problem) -> Iterator[Tile]:
 
 
 def _coopmat(adapter: Adapter, problem: Problem) -> Iterator[Tile]:
-    shapes = adapter.shapes_for("coopmat", _name(problem.dtype))
+    shapes = adapter.shapes_for("coopmat", name_of(problem.dtype))
     subgroup = adapter.subgroup_size
     depth, rows, columns = 32, 2, 2  # the subgroups form a square
     if rows * columns > adapter.max_subgroups:
@@ -84,7 +80,7 @@ def _coopmat2(adapter: Adapter, problem: Problem) -> Iterator[Tile]:
     if problem.op == "segment_matmul" and 0 < problem.k <= _MAX_KEPT_DEPTH:
         depth = max(32, 1 << (problem.k - 1).bit_length())
         tiles[:0] = [Tile(32, width, depth, width, (True, True), stacked=16) for width in (128, 64)]
-    shapes = adapter.shapes_for("coopmat2", _name(problem.dtype))
+    shapes = adapter.shapes_for("coopmat2", name_of(problem.dtype))
     for tile in tiles:
         height, width, depth, threads, (_, via_shared), _ = tile
         shared_bytes = adapter.reserved_shared_bytes + via_shared * 2 * height * (width + 8)
@@ -115,7 +111,7 @@ def _tiles(tier: str, problem: Problem, adapter: Adapter) -> list[Tile]:
 def tiers(adapter: Adapter, dtype: torch.dtype) -> list[str]:
     """Those that the device has for this dtype, the best first."""
     matrix_tiers = [
-        tier for tier in ("coopmat2", "coopmat") if adapter.shapes_for(tier, _name(dtype))
+        tier for tier in ("coopmat2", "coopmat") if adapter.shapes_for(tier, name_of(dtype))
     ]
     return [*matrix_tiers, "tiled"]
 
@@ -136,7 +132,7 @@ def cannot(tier: str, problem: Problem, device: Device) -> Iterator[str]:
     has_tier = tier == "tiled" or adapter.shapes_for(tier, "float16")
     is_half = problem.dtype in (torch.float16, torch.bfloat16)
     if has_tier and is_half and not _tiles(tier, problem, adapter):
-        yield f"{device.name} lists no {_name(problem.dtype)} matrices that suit it"
+        yield f"{device.name} lists no {name_of(problem.dtype)} matrices that suit it"
 
 
 def column_blocks(k: int, n: int, max_buffer_bytes: int) -> Iterator[slice]:

@@ -22,6 +22,10 @@ class Variant(NamedTuple):
     """Set if the shader counts on full subgroups of this size."""
 
 
+def name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def ceil_div(count: int, size: int) -> int:
     return -(-count // size)
 

@@ -1,0 +1,114 @@
+"""Divides a matrix state among workgroups, from what the device lists."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from opsdispatch.backends.vulkan.adapter import Adapter
+from opsdispatch.backends.vulkan.variant import PLAIN_THREADS, TYPES, Variant, ceil_div, name_of
+from opsdispatch.plugin import Problem
+
+MAX_DEPTH = 256  # of a state: more rows would not stay in registers
+ENOUGH_GROUPS = 128  # to fill a large GPU; with fewer, the blocks get narrower
+WIDTHS = (128, 64, 32, 16)
+_LEAST_TUNED_WIDTH = 32
+
+
+def _depth(k: int) -> int:
+    return max(32, 1 << (k - 1).bit_length())
+
+
+def _common(problem: Problem, adapter: Adapter) -> tuple[int, bool]:
+    return TYPES[problem.dtype], adapter.kind != "software"
+
+
+class Teams(NamedTuple):
+    """The constants of kernels/state_teams.glsl."""
+
+    threads: int
+    type: int
+    unrolls: bool
+    depth: int
+    subgroup_size: int
+    team: int
+    stage: int
+
+    @property
+    def width(self) -> int:
+        return 4 * self.threads // self.team
+
+    def variant(self, shader: str) -> Variant:
+        return Variant(shader, tuple(self), self.subgroup_size)
+
+
+def teams(problem: Problem, adapter: Adapter) -> Teams:
+    depth, subgroup = _depth(problem.k), adapter.subgroup_size
+    team = min(subgroup, 16, depth // 4)
+    threads = max(subgroup, min(PLAIN_THREADS, adapter.max_subgroups * subgroup))
+    stage = team
+    while stage * (8 * depth + 16 * threads // team + 8) > adapter.shared_bytes:
+        stage //= 2
+    return Teams(threads, *_common(problem, adapter), depth, subgroup, team, stage)
+
+
+class Chunking(NamedTuple):
+    """The constants of kernels/delta_chunks.glsl and kernels/delta_chunked.comp."""
+
+    threads: int
+    type: int
+    unrolls: bool
+    chunk: int
+    subgroup_size: int
+    fragment_m: int
+    side: int
+    depth: int
+    width: int
+    has_beta: bool
+
+    @property
+    def record_bytes(self) -> int:
+        return 4 * self.chunk * (self.chunk + 2)
+
+    def shared_bytes(self, tier: str) -> int:
+        keys, values = 4 * (self.depth + 8), 4 * (self.width + 4)
+        conversions = 0 if tier == "coopmat2" else self.width * (6 * self.side + 32)
+        return self.chunk * (keys + values + 32) + self.record_bytes + conversions
+
+    def variants(self, tier: str, dtype: str) -> tuple[Variant, Variant]:
+        """To prepare the chunks, and to walk along them."""
+        subgroup = self.subgroup_size
+        preparing = max(2 * self.chunk, subgroup), *self[1:7]
+        return (
+            Variant(f"delta_prepare.coopmat.{dtype}", preparing, subgroup),
+            Variant(f"delta_chunked.{tier}.{dtype}", tuple(self), subgroup),
+        )
+
+
+def _chunkings(tier: str, problem: Problem, adapter: Adapter) -> Iterator[Chunking]:
+    dtype, subgroup, depth = name_of(problem.dtype), adapter.subgroup_size, _depth(problem.k)
+    shapes = sorted(adapter.shapes_for("coopmat", dtype), key=lambda it: -it.m * it.n)
+    # Spare subgroups help with the loads, but lavapipe takes any barrier for the whole workgroup's.
+    least_threads = 0 if adapter.kind == "software" else max(PLAIN_THREADS, depth)
+    most_threads = min(adapter.max_threads, adapter.max_subgroups * subgroup)
+    for chunk in (32, 16):
+        for _, m, n, k, _ in shapes:
+            if n != k or chunk % n or min(2 * chunk, subgroup) % m or (m | n) % 8:
+                continue
+            for width in (each for each in WIDTHS if each % m == 0):
+                threads = max(width // m * subgroup, least_threads)
+                fields = *_common(problem, adapter), chunk, subgroup, m, n, depth, width
+                chunking = Chunking(threads, *fields, has_beta="beta" in problem.flags)
+                has_room = chunking.shared_bytes(tier) <= adapter.shared_bytes
+                if has_room and max(threads, 2 * chunk) <= most_threads:
+                    yield chunking
+
+
+def chunking(tier: str, problem: Problem, adapter: Adapter) -> Chunking | None:
+    """The widest block that is more than half used and leaves enough workgroups."""
+    fitting = list(_chunkings(tier, problem, adapter))
+    states = problem.segments // 2 * problem.heads
+    for each in fitting:
+        is_wide_enough = each.width < 2 * problem.n
+        is_spread = states * ceil_div(problem.n, each.width) >= ENOUGH_GROUPS
+        if each.width <= _LEAST_TUNED_WIDTH or (is_wide_enough and is_spread):
+            return each
+    return fitting[-1] if fitting else None
