@@ -88,6 +88,7 @@ from dataclasses import dataclass
 import pluggy
 import torch
 
+from opsdispatch.allocation import allocator
 from opsdispatch.disk_cache import DiskCache, cache_dir
 
 __all__ = [
@@ -103,6 +104,7 @@ __all__ = [
     "Problem",
     "Run",
     "Unavailable",
+    "allocator",
     "cache_dir",
     "hookimpl",
     "sum_dtype",

@@ -23,7 +23,7 @@ from opsdispatch.bench.comparison import (
 from opsdispatch.bench.settings import Settings
 from opsdispatch.bench.workloads import Precision, Workload
 from opsdispatch.dispatch import requested_backend
-from opsdispatch.ops.products import outer
+from opsdispatch.ops import direct
 
 Call = Callable[[], Tensor]
 
@@ -229,11 +229,13 @@ class WeightGradient(Product):
     def _call(self, plan: Segments, backend: str | None) -> Call:
         """The call that the backward pass makes."""
         draw, ptr, order, request = self.draw, plan.ptr, plan.order, requested_backend(backend)
+        weights = self.left.new_empty(self.workload.types, self.k, self.n)
+        with self.precision.applied():
+            product = direct.Product(self.left, weights, None, order is not None, request)
 
         def call() -> Tensor:
             rows, grads, _ = draw()
-            gradient: Tensor = outer(rows, grads, ptr, order, False, request)[0]
-            return gradient
+            return product.outer(rows, grads, ptr, order)[0]
 
         return call
 

@@ -20,7 +20,10 @@ from opsdispatch.plugin import Fault
 _MODES = ("raise", "strict", "warn")
 _RECORD_LENGTH = 5
 _MAX_SITES = 4096
-_LIBRARIES = (str(Path(__file__).parents[1]) + os.sep, str(Path(torch.__file__).parent) + os.sep)
+_OPS = Path(__file__).parent
+_LIBRARIES = tuple(
+    f"{path}{os.sep}" for path in (_OPS, _OPS.parent / "nn", Path(torch.__file__).parent)
+)
 
 _from_environment = environment.reader("OPSDISPATCH_BOUNDS_CHECK")
 
@@ -92,10 +95,10 @@ def _complain(message: str, warn: bool, outcome: str = "the affected rows are ze
     warnings.warn(f"{message}; {outcome}", RuntimeWarning, stacklevel=depth)
 
 
-def _user_frame() -> tuple[FrameType, int]:
-    frame, depth = sys._getframe(1), 1
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
-        frame, depth = frame.f_back, depth + 1
+def _user_frame(skipped: int = 1) -> tuple[FrameType, int]:
+    frame, depth = sys._getframe(skipped), skipped
+    while frame.f_code.co_filename.startswith(_LIBRARIES) and (caller := frame.f_back):
+        frame, depth = caller, depth + 1
     return frame, depth
 
 
@@ -114,7 +117,7 @@ class _Mailbox:
         self._sites: dict[tuple[str, bool, str, int], int] = {}
 
     def site_of(self, label: str, warn: bool) -> int:
-        frame, _ = _user_frame()
+        frame, _ = _user_frame(2)
         site = label, warn, frame.f_code.co_filename, frame.f_lineno
         if number := self._sites.get(site):
             return number

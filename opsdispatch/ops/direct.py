@@ -11,14 +11,16 @@ import torch
 from torch import Tensor
 from torch.autograd.function import _SingleLevelFunction
 
+from opsdispatch.allocation import allocator
 from opsdispatch.dispatch import Choice, record, selector
+from opsdispatch.dispatch.request import AUTO
 from opsdispatch.ops import bounds, products
 from opsdispatch.ops.operator import is_plain, is_undisturbed
+from opsdispatch.plugin import Run
 
 _MAX_REMEMBERED = 1024
 
 _remembered: dict[tuple[Any, ...], "Product | None"] = selector.new_memo()
-_requires_grad = torch._C._any_requires_grad
 _is_autocasting = torch._C._is_any_autocast_enabled
 
 
@@ -39,10 +41,19 @@ def find(
         return None
     request = request or selector.default_request()
     traits = (
-        (inputs.dtype, inputs.device, shape[0].bit_length(), shape[1]),
-        (other.dtype, other.device, other.shape, other.stride()),
+        inputs.dtype,
+        inputs.device,
+        shape[0].bit_length(),
+        shape[1],
+        other.dtype,
+        other.device,
+        other.shape,
+        other.stride(),
         of_bias,
-        (ordered, request, bounds.mode(), products.precision()),
+        ordered,
+        request,
+        bounds.mode(),
+        products.precision(),
     )
     bounds.report_pending()
     try:
@@ -66,14 +77,26 @@ class Product:
     ) -> None:
         self.segments, self.k, self.n = other.shape
         self.device, self.request, self.precision = inputs.device, request, products.precision()
-        self.strides = other.stride()
+        self.strides, self.has_bias = other.stride(), bias is not None
         self._like, self._rows = inputs.new_empty(0), inputs.shape[0]
-        self._flags = products.matmul_flags(inputs, other, bias is not None, ordered)
+        self._dtype, self._allocate = inputs.dtype, allocator(inputs.device)
+        self._flags = products.matmul_flags(inputs, other, self.has_bias, ordered)
         self._back_flags = products.matmul_flags(inputs, other.mT, False, ordered)
-        self._outer_flags = products.outer_flags(inputs, bias is not None, ordered)
+        self._outer_flags = products.outer_flags(inputs, self.has_bias, ordered)
 
     def _select(self, op: str, k: int, n: int, flags: tuple[str, ...]) -> Choice:
         return selector.select(self.request, op, self._like, k, n, self._rows, self.segments, flags)
+
+    def _select_for_plan(self, op: str, rows: int) -> Run:
+        return selector.select(AUTO, op, self._like.long(), 0, 0, rows, self.segments).run
+
+    @cached_property
+    def _check_ptr(self) -> Run:
+        return self._select_for_plan("check_ptr", 0)
+
+    @cached_property
+    def _group_by_key(self) -> Run:
+        return self._select_for_plan("group_by_key", self._rows)
 
     @cached_property
     def forward(self) -> Choice:
@@ -84,31 +107,69 @@ class Product:
         return self._select("segment_matmul", self.n, self.k, self._back_flags)
 
     @cached_property
-    def for_other(self) -> Choice:
+    def _for_other(self) -> Choice:
         return self._select("segment_outer", self.k, self.n, self._outer_flags)
+
+    def checked(self, ptr: Any, rows: int) -> Tensor:
+        out = self._allocate((self.segments + 1,), (1,), torch.int64)
+        bounds.run_checked(self._check_ptr, "segment_matmul:ptr", out, ptr, rows)
+        return out
+
+    def grouped(self, types: Any, rows: int) -> tuple[Tensor, Tensor]:
+        ptr = self._allocate((self.segments + 1,), (1,), torch.int64)
+        order = self._allocate((rows,), (1,), torch.int64)
+        bounds.run_checked(self._group_by_key, "typed_matmul:type_vec", ptr, order, types)
+        return ptr, order
 
     def apply(
         self, inputs: Tensor, other: Tensor, bias: Tensor | None, ptr: Tensor, order: Tensor | None
     ) -> Tensor:
         """The plan must be sound, and fit the operands."""
-        wanted = torch.is_grad_enabled() and _requires_grad(inputs, other, bias)
-        if wanted and not torch.is_inference_mode_enabled():
+        wanted = inputs.requires_grad or other.requires_grad
+        wanted = wanted or (bias is not None and bias.requires_grad)
+        if wanted and torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
             out: Tensor = _record_product(inputs, other, bias, (self, ptr, order))
             return out
-        return products.multiply(record(self.forward), inputs, other, bias, ptr, order)
+        return self.multiply(self.forward, inputs, other, bias, ptr, order)
+
+    def multiply(
+        self,
+        choice: Choice,
+        inputs: Tensor,
+        other: Tensor,
+        bias: Tensor | None,
+        ptr: Tensor,
+        order: Tensor | None,
+    ) -> Tensor:
+        n = record(choice).problem.n
+        out = self._allocate((inputs.shape[0], n), (n, 1), self._dtype)
+        choice.run(out, inputs.contiguous(), ptr, order, other, bias)
+        if not choice.fills_leftover:
+            products.fill_leftover(out, ptr, order, choice.problem.leftover)
+        return out
+
+    def outer(
+        self, inputs: Tensor, grad: Tensor, ptr: Tensor, order: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The gradients of the weights and the bias."""
+        segments, k, n = self.segments, self.k, self.n
+        d_other = self._allocate((segments, k, n), (k * n, n, 1), self._dtype)
+        d_bias = self._allocate((segments, n), (n, 1), self._dtype) if self.has_bias else None
+        record(self._for_other).run(d_other, d_bias, inputs.contiguous(), grad, ptr, order)
+        return d_other, d_bias
 
 
 class SegmentMatmul(_SingleLevelFunction):
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, other: Tensor, bias: Tensor | None, rest: Any) -> Tensor:
+    def forward(ctx: Any, inputs: Tensor, other: Tensor, bias: Tensor | None, rest: Any) -> Any:
         product, ptr, order = rest
         for_inputs, for_other, _, _ = ctx.needs_input_grad
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(
             inputs if for_other else None, other if for_inputs else None, ptr, order
         )
-        ctx.product, ctx.has_bias = product, bias is not None
-        return products.multiply(record(product.forward), inputs, other, bias, ptr, order)
+        ctx.product = product
+        return product.multiply(product.forward, inputs, other, bias, ptr, order)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> Any:
@@ -119,7 +180,8 @@ class SegmentMatmul(_SingleLevelFunction):
         for_inputs, for_other, for_bias, _ = needs_grad
         if (
             torch.is_grad_enabled()  # this pass has derivatives too
-            or not (is_undisturbed() and is_plain(grad) and for_other and for_bias == ctx.has_bias)
+            or not (is_undisturbed() and is_plain(grad))
+            or not (for_other and for_bias == product.has_bias)
             or products.precision() != product.precision
             or not is_plain(inputs)  # a hook on saved tensors may have put anything in their place
             or (for_inputs and not (is_plain(other) and other.stride() == product.strides))
@@ -128,12 +190,8 @@ class SegmentMatmul(_SingleLevelFunction):
             return *products.PRODUCT_DERIVATIVES.backward(args, needs_grad, grad), None
         grad, d_inputs = grad.contiguous(), None
         if for_inputs:
-            choice = record(product.for_inputs)
-            d_inputs = products.multiply(choice, grad, other.mT, None, ptr, order)
-        d_other = grad.new_empty(product.segments, product.k, product.n)
-        d_bias = grad.new_empty(product.segments, product.n) if for_bias else None
-        record(product.for_other).run(d_other, d_bias, inputs.contiguous(), grad, ptr, order)
-        return d_inputs, d_other, d_bias, None
+            d_inputs = product.multiply(product.for_inputs, grad, other.mT, None, ptr, order)
+        return d_inputs, *product.outer(inputs, grad, ptr, order), None
 
 
 _record_product: Any = SegmentMatmul.apply  # type: ignore[attr-defined]

@@ -1,7 +1,5 @@
 """`segment_matmul` and `typed_matmul`."""
 
-from typing import cast
-
 from torch import Tensor
 from torch.jit._trace import is_tracing
 
@@ -9,13 +7,7 @@ from opsdispatch.dispatch import requested_backend
 from opsdispatch.ops import arguments, direct
 from opsdispatch.ops.arguments import Integers
 from opsdispatch.ops.operator import library
-from opsdispatch.ops.plans import (
-    group_by_key,
-    is_plain_vector,
-    on_device,
-    run_check_ptr,
-    run_group_by_key,
-)
+from opsdispatch.ops.plans import group_by_key, is_plain_vector, on_device
 from opsdispatch.ops.products import check_operands, check_plan, product
 from opsdispatch.ops.segments import Segments, read_ptr, safe_ptr
 
@@ -46,8 +38,7 @@ def segment_matmul(
             if ptr._order is None and (ptr._fits == fit or ptr._learns_that_it_fits(fit)):
                 return known.apply(inputs, other, bias, ptr._ptr, None)
         elif is_plain_vector(ptr, segments + 1, device):
-            offsets = run_check_ptr(cast(Tensor, ptr), rows, "segment_matmul:ptr")
-            return known.apply(inputs, other, bias, offsets, None)
+            return known.apply(inputs, other, bias, known.checked(ptr, rows), None)
     inputs, other, bias = _operands("segment_matmul", inputs, other, bias)
     rows = inputs.shape[0]
     offsets = read_ptr("segment_matmul", ptr, inputs, rows)
@@ -80,13 +71,12 @@ def typed_matmul(
     request = requested_backend(backend)
     ordered = type(type_vec) is not Segments or type_vec._order is not None
     if known := direct.find("typed_matmul", inputs, other, bias, ordered, request):
-        rows, segments, device = fit = inputs.shape[0], known.segments, known.device
+        rows, _, device = fit = inputs.shape[0], known.segments, known.device
         if type(type_vec) is Segments:
             if type_vec._fits == fit or type_vec._learns_that_it_fits(fit):
                 return known.apply(inputs, other, bias, type_vec._ptr, type_vec._order)
         elif is_plain_vector(type_vec, rows, device):
-            plan = run_group_by_key(cast(Tensor, type_vec), segments, "typed_matmul:type_vec")
-            return known.apply(inputs, other, bias, *plan)
+            return known.apply(inputs, other, bias, *known.grouped(type_vec, rows))
     inputs, other, bias = _operands("typed_matmul", inputs, other, bias)
     ptr, order = _plan_of_types(type_vec, inputs, other.shape[0])
     out: Tensor = product(inputs, other, bias, ptr, order, request)

@@ -159,10 +159,10 @@ def is_undisturbed() -> bool:
 
 def is_plain(value: Any) -> bool:
     """Whether it is a dense tensor with some elements, whose memory holds just their values."""
-    return bool(
+    return (
         type(value) in _PLAIN_TENSORS
         and _has_storage(value)
-        and value.data_ptr()
+        and value.data_ptr() != 0
         and not (value.is_neg() or value.is_conj() or value.is_nested)
     )
 

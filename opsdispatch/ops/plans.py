@@ -48,6 +48,7 @@ def is_plain_vector(value: Any, length: int, device: torch.device) -> bool:
         and value.dtype is torch.int64
         and value.shape == (length,)
         and value.device == device
+        and value.is_contiguous()
     )
 
 
@@ -55,7 +56,7 @@ def _checked_ptr_shape(ptr: Tensor, rows: int, label: str) -> Tensor:
     return ptr.new_empty(ptr.shape[0], dtype=torch.int64)
 
 
-def run_check_ptr(ptr: Tensor, rows: int, label: str) -> Tensor:
+def _check_ptr(ptr: Tensor, rows: int, label: str) -> Tensor:
     ptr = as_int64(ptr)
     out = torch.empty_like(ptr)
     choice = select(AUTO, "check_ptr", ptr, 0, 0, 0, ptr.shape[0] - 1)
@@ -81,7 +82,7 @@ def _groups_shape(keys: Tensor, count: int, label: str) -> tuple[Tensor, Tensor]
     return ptr, ptr.new_empty(keys.shape[0])
 
 
-def run_group_by_key(keys: Tensor, count: int, label: str) -> tuple[Tensor, Tensor]:
+def _group_by_key(keys: Tensor, count: int, label: str) -> tuple[Tensor, Tensor]:
     keys = as_int64(keys)
     ptr, order = _groups_shape(keys, count, label)
     choice = select(AUTO, "group_by_key", keys, 0, 0, keys.shape[0], count)
@@ -107,7 +108,7 @@ def _upload(vector: Tensor, where: str) -> Tensor:
 
 
 check_ptr = define(
-    "check_ptr(Tensor ptr, SymInt rows, str label) -> Tensor", run_check_ptr, _checked_ptr_shape
+    "check_ptr(Tensor ptr, SymInt rows, str label) -> Tensor", _check_ptr, _checked_ptr_shape
 )
 check_index = define(
     "check_index(Tensor index, Tensor ptr, SymInt rows, str label) -> (Tensor, Tensor)",
@@ -116,7 +117,7 @@ check_index = define(
 )
 group_by_key = define(
     "group_by_key(Tensor keys, SymInt count, str label) -> (Tensor, Tensor)",
-    run_group_by_key,
+    _group_by_key,
     _groups_shape,
 )
 upload = define(

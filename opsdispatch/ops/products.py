@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opsdispatch.dispatch import Choice, record, select
+from opsdispatch.dispatch import record, select
 from opsdispatch.ops import bounds
 from opsdispatch.ops.arguments import require_like, require_values
 from opsdispatch.ops.operator import Args, Needs, add_terms, define, is_recording
@@ -69,7 +69,7 @@ def matmul_flags(inputs: Tensor, other: Tensor, bias: bool, ordered: bool) -> tu
     return (*flags, "zero_leftover") if bounds.mode() == "warn" else flags
 
 
-def _fill_leftover(out: Tensor, ptr: Tensor, order: Tensor | None, value: float) -> None:
+def fill_leftover(out: Tensor, ptr: Tensor, order: Tensor | None, value: float) -> None:
     rows = out.shape[0]
     if out.is_cpu:
         if (grouped := int(ptr[-1])) < rows:
@@ -106,23 +106,12 @@ def run_product(
         other = other.contiguous()
     flags = matmul_flags(inputs, other, bias is not None, order is not None)
     choice = record(select(backend, "segment_matmul", inputs, k, n, rows, segments, flags))
-    if not (rows and n):
-        return inputs.new_empty(rows, n)
-    return multiply(choice, inputs, other, None if bias is None else bias.contiguous(), ptr, order)
-
-
-def multiply(
-    choice: Choice,
-    inputs: Tensor,
-    other: Tensor,
-    bias: Tensor | None,
-    ptr: Tensor,
-    order: Tensor | None,
-) -> Tensor:
-    out = inputs.new_empty(inputs.shape[0], choice.problem.n)
-    choice.run(out, inputs.contiguous(), ptr, order, other, bias)
-    if not choice.fills_leftover:
-        _fill_leftover(out, ptr, order, choice.problem.leftover)
+    out = inputs.new_empty(rows, n)
+    if rows and n:
+        bias = None if bias is None else bias.contiguous()
+        choice.run(out, inputs.contiguous(), ptr, order, other, bias)
+        if not choice.fills_leftover:
+            fill_leftover(out, ptr, order, choice.problem.leftover)
     return out
 
 

@@ -97,9 +97,8 @@ class Segments:
             lengths.append((self._order, rows))
         elif not self._ends_at(rows):
             return False
-        for vector, length in lengths:
-            if not (is_plain_vector(vector, length, device) and vector.is_contiguous()):
-                return False
+        if not all(is_plain_vector(vector, length, device) for vector, length in lengths):
+            return False
         self._fits = fit
         return True
 
