@@ -16,7 +16,13 @@ from opsdispatch.plugin import sum_dtype
 
 
 def plan(
-    layer: Any, sources: Tensor, targets: int, weight: Tensor, edge_index: Tensor, edge_type: Tensor
+    layer: Any,
+    sources: Tensor,
+    targets: int,
+    weight: Tensor,
+    edge_index: Tensor,
+    edge_type: Tensor,
+    loops: bool,
 ) -> Pairs:
     """The (relation, target) pairs. `sources` holds features, or ids for a featureless layer."""
     arguments.begin_call()
@@ -31,6 +37,7 @@ def plan(
         spans=[0, nodes[0], 0, nodes[1]],
         near_row=1 if forwards else 0,
         dtype=sum_dtype((sources if sources.is_floating_point() else weight).dtype),
+        loops=loops,
     )
 
 

@@ -18,6 +18,7 @@ from opsdispatch.dispatch import requested_backend
 from opsdispatch.nn import fast_path, relational
 from opsdispatch.ops.arguments import autocast_dtype
 from opsdispatch.ops.convolution import Convolution, can_fuse
+from opsdispatch.ops.operator import has_values
 
 _PygConv, _PygFastConv = torch_geometric.nn.RGCNConv, torch_geometric.nn.FastRGCNConv
 
@@ -108,12 +109,14 @@ def _forward(
         sources = torch.arange(sources.shape[0], device=sources.device)  # it ignores the ids
     edges = fast_path.unwrapped(edge_index), fast_path.unwrapped(edge_type)
     weight, root, bias = relational.relation_weights(layer), layer.root, layer.bias
-    pairs = relational.plan(layer, sources, targets.shape[0], weight, *edges)
     # PyG's RGCNConv sums into zeros of the default dtype.
     floor = torch.get_default_dtype() if pyg_class is _PygConv else weight.dtype
     operands = sources, weight, root, bias
     is_plain = edge_weight is None and sources is targets
-    if is_plain and floor.itemsize <= weight.dtype.itemsize and can_fuse(*operands):
+    fuses = is_plain and floor.itemsize <= weight.dtype.itemsize and can_fuse(*operands)
+    fuses = fuses and has_values(edges[0])
+    pairs = relational.plan(layer, sources, targets.shape[0], weight, *edges, loops=fuses)
+    if fuses:
         fused: Tensor = Convolution.apply(*operands, pairs, mean, requested_backend(None))
         return fused
 

@@ -1,7 +1,7 @@
 """The whole of a plain R-GCN convolution as one autograd node.
 
-On a GPU the layer is bound by the host, where one node costs far less than six. It can also let go
-of the pairs' sums before it makes their gradient.
+On a GPU the layer is bound by the host, where one node costs far less than six. For the same reason
+the root weight is one more relation, of loops, and not three dense products and a sum.
 """
 
 from typing import Any
@@ -27,11 +27,16 @@ def can_fuse(x: Tensor, weight: Tensor, root: Tensor | None, bias: Tensor | None
     for tensor in weight, root, bias:
         if tensor is not None and (tensor.dtype, tensor.device) != (x.dtype, x.device):
             return False
-    return weight.dim() == 3
+    if weight.dim() != 3 or weight.shape[1:] != root.shape:
+        return False
+    return bias is None or bias.shape == root.shape[1:]
 
 
 class Convolution(torch.autograd.Function):
-    """The sum of each target's pairs' `sums @ weight[type]`, plus `x @ root + bias`."""
+    """The sum of each target's pairs' `sums @ weight[type]`, plus `x @ root + bias`.
+
+    `pairs` must have been found with loops.
+    """
 
     @staticmethod
     def forward(
@@ -44,21 +49,20 @@ class Convolution(torch.autograd.Function):
         mean: bool,
         backend: str,
     ) -> Tensor:
-        sums = _pair_sums(gather.run_sum, x, pairs, mean, backend)
-        products.guard_product(sums, weight, None, pairs.type_ptr, None, backend)
-        messages = products.run_product(sums, weight, None, pairs.type_ptr, None, backend)
+        sums, weights = _pair_sums(gather.run_sum, x, pairs, mean, backend), _joined(weight, root)
+        products.guard_product(sums, weights, None, pairs.type_ptr, None, backend)
+        messages = products.run_product(sums, weights, None, pairs.type_ptr, None, backend)
         out = gather.run_sum(messages, None, None, 0, backend, pairs.near_ptr, pairs.near_pairs)
-        out.addmm_(x, root)
         if bias is not None:
             out.add_(bias)
-        ctx.save_for_backward(x, weight, root, sums)
+        ctx.save_for_backward(x, weight, root, sums, weights)
         ctx.constants = pairs, mean, backend
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        x, weight, root, sums = ctx.saved_tensors
-        ctx.maybe_clear_saved_tensors()
+        x, weight, root, sums, weights = ctx.saved_tensors
+        ctx.maybe_clear_saved_tensors()  # so that `sums` can go before its gradient is made
         pairs, mean, backend = ctx.constants
         for_x, for_weight, for_root, for_bias = ctx.needs_input_grad[:4]
         add: Any = gather.run_sum
@@ -66,25 +70,24 @@ class Convolution(torch.autograd.Function):
         outer: Any = products.run_outer
         if torch.is_grad_enabled() or not is_plain_eager(grad):  # this pass has derivatives too
             add, product, outer = gather.sum_operator, products.product, products.outer
-            sums = _pair_sums(add, x, pairs, mean, backend)
+            sums, weights = _pair_sums(add, x, pairs, mean, backend), _joined(weight, root)
 
-        grad = grad.contiguous()
-        d_x = d_weight = None
-        if for_x or for_weight:
-            d_pairs = add(grad, None, None, grad.shape[0], backend, *pairs.near_to_pairs())
-        if for_weight:
-            d_weight, _ = outer(sums, d_pairs, pairs.type_ptr, None, False, backend)
+        d_pairs = add(grad, None, None, grad.shape[0], backend, *pairs.near_to_pairs())
+        d_weights, d_biases = outer(sums, d_pairs, pairs.type_ptr, None, for_bias, backend)
         del sums
+        d_x = None
         if for_x:
-            d_pairs = product(d_pairs, weight.mT, None, pairs.type_ptr, None, backend)
-            share, links = (
-                pairs.far_share if mean else None,
-                gather.Links(pairs.far_ptr, pairs.far_pairs),
-            )
+            d_pairs = product(d_pairs, weights.mT, None, pairs.type_ptr, None, backend)
+            links = gather.Links(pairs.far_ptr, pairs.far_pairs)
+            share = pairs.far_share if mean else None
             d_x = add(d_pairs, share, None, d_pairs.shape[0], backend, *links)
-            d_x.addmm_(grad, root.T)
-        d_root, d_bias = x.T @ grad if for_root else None, grad.sum(0) if for_bias else None
+        d_weight = d_weights[:-1] if for_weight else None
+        d_root, d_bias = d_weights[-1] if for_root else None, d_biases[-1] if for_bias else None
         return d_x, d_weight, d_root, d_bias, None, None, None
+
+
+def _joined(weight: Tensor, root: Tensor) -> Tensor:
+    return torch.cat([weight, root.unsqueeze(0)])
 
 
 def _pair_sums(add: Any, x: Tensor, pairs: Pairs, mean: bool, backend: str) -> Any:

@@ -73,6 +73,8 @@ class _Graph(NamedTuple):
     near_row: int
     dtype: torch.dtype
     layer: str
+    loops: bool = False
+    """Each node also gets an edge to itself, of one more type."""
 
 
 def find_pairs(
@@ -85,14 +87,16 @@ def find_pairs(
     spans: list[int],
     near_row: int,
     dtype: torch.dtype,
+    loops: bool = False,
 ) -> Pairs:
     """The plan of a graph, reused if the graph is as it was. See `_Graph` for the keywords.
 
-    Without `edge_type`, each edge index is one type. On a GPU this waits for the device.
+    Without `edge_type`, each edge index is one type. On a GPU this waits for the device. `loops` is
+    for plain eager code only.
     """
     graph = types, nodes, spans, near_row, dtype, layer
-    if has_values(edge_indices[0]):
-        return _current_pairs(edge_indices, edge_type, _Graph(*graph))
+    if loops or has_values(edge_indices[0]):
+        return _current_pairs(edge_indices, edge_type, _Graph(*graph, loops))
     return Pairs(*_pairs_op(edge_indices, edge_type, *graph))
 
 
@@ -104,7 +108,7 @@ def _current_pairs(edge_indices: list[Tensor], edge_type: Tensor | None, graph: 
         )
     lengths = tuple(each.shape[1] for each in edge_indices)
     tensors = edge_indices if edge_type is None else [*edge_indices, edge_type]
-    key = graph.types, *graph.nodes, *graph.spans, graph.near_row, graph.dtype, lengths
+    key = graph.types, *graph.nodes, *graph.spans, graph.near_row, graph.dtype, graph.loops, lengths
 
     def gathered() -> Tensor:
         if edge_type is None:
@@ -139,16 +143,21 @@ def _build(edges: Tensor, lengths: tuple[int, ...], graph: _Graph) -> tuple[Pair
         spans = _constants(graph.spans, edges).view(-1, 2, 2)[types].permute(2, 1, 0)
         ends, limits = edges + spans[0], spans[1]
     bad = (edges < 0) | (edges >= limits)
-    near, far = ends[graph.near_row], ends[1 - graph.near_row]
     nears, fars = graph.nodes[graph.near_row], graph.nodes[1 - graph.near_row]
+    count = graph.types + graph.loops
+    if graph.loops:
+        nodes = torch.arange(nears, device=edges.device)
+        ends = torch.cat([ends, nodes.expand(2, -1)], dim=1)
+        types = torch.nn.functional.pad(types, (0, nears), value=graph.types)
+    near, far = ends[graph.near_row], ends[1 - graph.near_row]
 
     keys = torch.add(near, types, alpha=nears)
-    keys, order = (keys.int() if graph.types * nears < 2**31 else keys).sort(stable=True)
+    keys, order = (keys.int() if count * nears < 2**31 else keys).sort(stable=True)
     pair = (keys.diff(prepend=keys[:1]) != 0).cumsum(0)
     last, faulty = torch.stack([pair[-1:].sum(), bad.any()]).tolist()  # the one wait
     if faulty:
         _complain(edges, bad, limits, lengths, graph.layer)
-        kept = ~bad.any(0)[order]
+        kept = ~torch.nn.functional.pad(bad.any(0), (0, nears * graph.loops))[order]
         order, pair = order[kept], keys[kept].unique_consecutive(return_inverse=True)[1]
         last = int(pair[-1:].sum())
 
@@ -160,7 +169,7 @@ def _build(edges: Tensor, lengths: tuple[int, ...], graph: _Graph) -> tuple[Pair
     far_ptr, far_edges = group_by_key(edge_far, fars, f"{graph.layer}:edge_index")
     share = pair_ptr.diff().to(graph.dtype).reciprocal()[pair, None]
     pairs = Pairs(
-        type_ptr=torch.searchsorted(pair_type, torch.arange(graph.types + 1, device=edges.device)),
+        type_ptr=torch.searchsorted(pair_type, torch.arange(count + 1, device=edges.device)),
         pair_ptr=pair_ptr,
         counting=counting,
         pair_type=pair_type,
