@@ -5,8 +5,11 @@ from functools import partial
 import torch
 
 from opsdispatch.backends.cuda import (
+    chunk_states,
+    delta,
     gather,
     grouped,
+    hopper,
     plans,
     scan,
     segment_matmul,
@@ -44,12 +47,13 @@ def opsdispatch_backends() -> list[Backend]:
         for op, build in _PRODUCTS.items()
         for name, rank, feature, dtypes in _TIERS
     ]
+    kernels += delta.KERNELS + chunk_states.KERNELS
     return [
         Backend(
             name="cuda",
             api_version=API_VERSION,
             device_types=["cuda"],
             probe=probe,
-            kernels=kernels + gather.KERNELS + scan.KERNELS + plans.KERNELS,
+            kernels=kernels + hopper.KERNELS + gather.KERNELS + scan.KERNELS + plans.KERNELS,
         )
     ]

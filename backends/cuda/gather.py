@@ -5,7 +5,7 @@ from torch import Tensor
 
 from opsdispatch.backends.cuda import tiling
 from opsdispatch.backends.cuda.compiler import Variant
-from opsdispatch.backends.cuda.runtime import address, open_gpu
+from opsdispatch.backends.cuda.runtime import address, aligned, open_gpu
 from opsdispatch.backends.cuda.tiling import ELEMENTS, VECTOR_BYTES, WARP_SIZE, ceil_div
 from opsdispatch.plugin import FLOAT_DTYPES, Device, Kernel, Problem, Run, sum_dtype
 
@@ -32,7 +32,7 @@ def _team_shift(vectors: int) -> int:
 
 
 def _aligned(tensor: Tensor, length: int) -> Tensor:
-    return tensor if length == 1 or tensor.data_ptr() % VECTOR_BYTES == 0 else tensor.clone()
+    return tensor if length == 1 else aligned(tensor)
 
 
 def _build_sum(problem: Problem, device: Device) -> Run:
@@ -57,7 +57,7 @@ def _build_sum(problem: Problem, device: Device) -> Run:
     ) -> None:
         segments, entries = out.shape[0], (inputs if index is None else index).shape[0]
         multiples = max(entries - 1, 0) // _CHUNK
-        workspace = out.new_empty(multiples * (8 + partial_bytes), dtype=torch.uint8)
+        workspace = gpu.allocate((multiples * (8 + partial_bytes),), (1,), torch.uint8)
         owners = workspace.data_ptr()
         inputs, target = _aligned(inputs, length), _aligned(out, length)
         tensors = map(address, (target, inputs, ptr, index, weight, spoiled))

@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 
 from opsdispatch.backends.cuda.compiler import Variant, architecture_for, compile_variant
+from opsdispatch.backends.cuda.tiling import VECTOR_BYTES
+from opsdispatch.plugin import allocator
 
 _MAX_ARGUMENT_BYTES = 32764
 _MAX_BLOCKS = 2**31 - 1
@@ -23,6 +25,7 @@ _OVERLAP_VERSION = 12030  # the first driver that can capture an overlapping lau
 
 # A CUlaunchAttribute that sets CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION.
 _OVERLAP = (ctypes.c_int64 * 9)(6, 1)
+_OVERLAP_ADDRESS = ctypes.addressof(_OVERLAP)
 
 
 class Chip(NamedTuple):
@@ -50,7 +53,13 @@ def address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
-def _checked(result: tuple[Any, ...], action: str) -> Any:
+def aligned(tensor: Tensor) -> Tensor:
+    """The tensor, or a copy if it does not start on a vector boundary."""
+    return tensor.clone() if tensor.data_ptr() % VECTOR_BYTES else tensor
+
+
+def checked(result: tuple[Any, ...], action: str) -> Any:
+    """The value that a call through cuda-python gave, unless it failed."""
     if result[0]:
         out_of_memory = result[0].name == "CUDA_ERROR_OUT_OF_MEMORY"
         kind = torch.OutOfMemoryError if out_of_memory else RuntimeError
@@ -67,38 +76,40 @@ class Gpu:
     def __init__(self, index: int) -> None:
         self.index = index
         self.driver: Any = importlib.import_module("cuda.bindings.driver")
-        _checked(self.driver.cuInit(0), "start the CUDA driver")
-        self._device = _checked(self.driver.cuDeviceGet(index), f"find GPU {index}")
-        self.context = _checked(self.driver.cuDevicePrimaryCtxRetain(self._device), "get a context")
+        checked(self.driver.cuInit(0), "start the CUDA driver")
+        self._device = checked(self.driver.cuDeviceGet(index), f"find GPU {index}")
+        self.context = checked(self.driver.cuDevicePrimaryCtxRetain(self._device), "get a context")
         self.architecture = architecture_for(*torch.cuda.get_device_capability(index))
         self.chip = Chip(
             multiprocessors=self._attribute("MULTIPROCESSOR_COUNT"),
             shared_bytes=self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         )
-        version = _checked(self.driver.cuDriverGetVersion(), "read the driver's version")
+        version = checked(self.driver.cuDriverGetVersion(), "read the driver's version")
         self.can_overlap = version >= _OVERLAP_VERSION and int(self.architecture[3:]) >= 90
+        self.allocate = allocator(torch.device("cuda", index))
         self._modules: dict[Variant, Any] = {}
         self._lock = threading.Lock()
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(self.driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         result = self.driver.cuDeviceGetAttribute(attribute, self._device)
-        return int(_checked(result, f"read {name}"))
+        return int(checked(result, f"read {name}"))
 
-    def entry_point(self, name: str) -> Any:
+    def entry_point(self, name: str, may_wait: bool) -> Any:
         """A driver function without cuda-python's conversions, which cost more than a launch."""
         flags = self.driver.CUdriverProcAddress_flags.CU_GET_PROC_ADDRESS_LEGACY_STREAM
         found = self.driver.cuGetProcAddress(name.encode(), _ENTRY_POINTS_VERSION, flags.value)
-        return ctypes.CFUNCTYPE(ctypes.c_int)(int(_checked(found[:2], f"find {name}")))
+        prototype = ctypes.CFUNCTYPE if may_wait else ctypes.PYFUNCTYPE  # which keeps the GIL
+        return prototype(ctypes.c_int)(int(checked(found[:2], f"find {name}")))
 
     def check(self, status: int, action: str) -> None:
         """Raises unless an entry point has succeeded."""
-        _checked((self.driver.CUresult(status),), action)
+        checked((self.driver.CUresult(status),), action)
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
         """A fresh thread has no context, and any thread may have another GPU's."""
-        _checked(self.driver.cuCtxPushCurrent(self.context), "enter the GPU's context")
+        checked(self.driver.cuCtxPushCurrent(self.context), "enter the GPU's context")
         try:
             yield
         finally:
@@ -126,15 +137,15 @@ class Gpu:
         with self._lock, self.current():
             if variant not in self._modules:
                 code = compile_variant(variant, self.architecture + variant.architecture_suffix)
-                self._modules[variant] = _checked(driver.cuModuleLoadData(code), f"load {name}")
+                self._modules[variant] = checked(driver.cuModuleLoadData(code), f"load {name}")
             found = driver.cuModuleGetFunction(self._modules[variant], name.encode())
-            handle = _checked(found, f"find {name}")
+            handle = checked(found, f"find {name}")
             static = driver.cuFuncGetAttribute(
                 attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, handle
             )
-            most = self.chip.shared_bytes - _checked(static, f"inspect {name}")
+            most = self.chip.shared_bytes - checked(static, f"inspect {name}")
             limit = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            _checked(driver.cuFuncSetAttribute(handle, limit, most), f"give {name} shared memory")
+            checked(driver.cuFuncSetAttribute(handle, limit, most), f"give {name} shared memory")
         return handle
 
 
@@ -146,8 +157,8 @@ class Function:
         self._context = int(gpu.context)
         self._attributes = int(overlaps and gpu.can_overlap)
         self._pack = struct.Struct(_LAUNCH_CONFIG + layout).pack_into
-        self._read_context = gpu.entry_point("cuCtxGetCurrent")
-        self._launch = gpu.entry_point("cuLaunchKernelEx")
+        self._read_context = gpu.entry_point("cuCtxGetCurrent", may_wait=False)
+        self._launch = gpu.entry_point("cuLaunchKernelEx", may_wait=True)
 
     def launch(
         self, blocks: int, threads: int, shared_bytes: int, values: tuple[Any, ...], depth: int = 1
@@ -160,8 +171,19 @@ class Function:
         if blocks > _MAX_BLOCKS:
             raise RuntimeError(f"{self._name} needs {blocks} blocks, more than a launch can have")
         stream = torch._C._cuda_getCurrentRawStream(self._gpu.index)
-        shape = blocks, depth, 1, threads, 1, 1, shared_bytes
-        self._pack(config, 0, *shape, stream, ctypes.addressof(_OVERLAP), self._attributes, *values)
+        settings = (
+            blocks,
+            depth,
+            1,
+            threads,
+            1,
+            1,
+            shared_bytes,
+            stream,
+            _OVERLAP_ADDRESS,
+            self._attributes,
+        )
+        self._pack(config, 0, *settings, *values)
         if status := self._launch(config, self._handle, arguments, None):
             self._gpu.check(status, f"launch {self._name}")
 

@@ -14,7 +14,7 @@ from opsdispatch.plugin import FLOAT_DTYPES, SCAN_OPS, Device, Kernel, Problem, 
 _ELEMENTS = {**ELEMENTS, torch.int64: "i64"}
 _LAYOUT = "8Q3q4i4I3if"
 _LARGE_SHARED_BYTES = 150_000
-_LEAD_BYTES = 4 << 20
+_LEAD_BYTES = 2 << 20
 
 
 class Block(NamedTuple):
@@ -46,15 +46,17 @@ def _columns(width: int, vector: int) -> int:
 
 def _radix_bits(groups_per_warp: int) -> int:
     """Narrow tiles have threads to spare for a wider tree, which has fewer steps to wait for."""
-    return 6 if groups_per_warp >= 8 else 4
+    return 7 if groups_per_warp >= 16 else 6 if groups_per_warp >= 8 else 5
 
 
 def _build(problem: Problem, device: Device) -> Run:
     gpu, width, size = open_gpu(device.index), max(problem.n, 1), problem.dtype.itemsize
     op = next(iter(problem.flags & set(SCAN_OPS)), "linear")
     code, block = variant(problem.dtype, op, gpu.chip)
-    mark, scan = (gpu.function(code, name, _LAYOUT) for name in ("mark_starts", "scan"))
-    scan_beside_mark = gpu.function(code, "scan", _LAYOUT, overlaps=True)
+    clear, mark, scan = (
+        gpu.function(code, name, _LAYOUT, overlaps=True)
+        for name in ("clear", "mark_starts", "scan")
+    )
     gated = problem.op == "linear_scan"
     columns = _columns(width, VECTOR_BYTES // size)
     strips, groups_per_warp = ceil_div(width, columns), WARP_SIZE // columns
@@ -80,16 +82,22 @@ def _build(problem: Problem, device: Device) -> Run:
         nodes, starts = tiles + tiles // ((1 << radix_bits) - 1), batches * segments
         tree_words = strips * nodes * node_words
         mark_words = batches * length // 64 + 2 if starts > 1 else 0
-        workspace = ptr.new_zeros(tree_words + mark_words + 1)
+        words = tree_words + mark_words + 1
+        workspace = gpu.allocate((words,), (1,), torch.int64)
         tree = workspace.data_ptr()
         tensors = map(address, (out, values, gates, initial, ptr))
         marks, sizes = tree + 8 * tree_words if mark_words else 0, (batches, length, segments)
         tickets = tree + 8 * (tree_words + mark_words)
         arguments = (*tensors, marks, tree, tickets, *sizes, *shape, tiles, strips, nodes, *options)
+        clear.launch(
+            min(ceil_div(words, 4 * block.threads), 2 * gpu.chip.multiprocessors),
+            block.threads,
+            0,
+            arguments,
+        )
         if marks:
             mark.launch(ceil_div(starts, block.threads), block.threads, 0, arguments)
-        kernel = scan_beside_mark if marks else scan
-        kernel.launch(tiles * strips, block.threads, shared_bytes, arguments)
+        scan.launch(tiles * strips, block.threads, shared_bytes, arguments)
 
     return launch if gated else lambda out, x, ptr: launch(out, None, x, ptr, None)
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from opsdispatch.backends.cuda.compiler import Variant
 from opsdispatch.backends.cuda.runtime import Chip, address, open_gpu
-from opsdispatch.backends.cuda.tiling import SIMT_SHAPE, Shape, Tiling, ceil_div, math_for
+from opsdispatch.backends.cuda.tiling import SIMT_SHAPE, Shape, Tiling, ceil_div, is_thin, math_for
 from opsdispatch.plugin import Device, Problem, Run
 
 _MAX_BLOCK_ROWS = 512
@@ -82,7 +82,7 @@ def _shape(problem: Problem, math: str) -> Shape:
 
 def choose(problem: Problem, tensor_cores: bool) -> ProductTiling:
     math = math_for(problem, tensor_cores)
-    tiling = Tiling(problem.dtype, math, _shape(problem, math))
+    tiling = Tiling(problem.dtype, math, _shape(problem, math), is_thin(problem, math))
     return ProductTiling(tiling, "transposed" in problem.flags)
 
 

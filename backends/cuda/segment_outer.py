@@ -1,5 +1,6 @@
 """Chooses the tiles of the ragged outer product, and launches it."""
 
+import torch
 from torch import Tensor
 
 from opsdispatch.backends.cuda.compiler import Variant
@@ -10,6 +11,7 @@ from opsdispatch.backends.cuda.tiling import (
     Shape,
     Tiling,
     ceil_div,
+    is_thin,
     math_for,
 )
 from opsdispatch.plugin import Device, Problem, Run
@@ -24,6 +26,8 @@ FINISHING_THREADS = 256
 def _shape(problem: Problem, math: str) -> Shape:
     if math == "kSimt":
         return SIMT_SHAPE
+    if problem.dtype.itemsize == 4 and problem.n <= 32 and problem.k > 64:
+        return Shape(128, 32, 32, 32, 32, stages=2, min_blocks=4)
     if min(problem.k, problem.n) <= 64:
         return Shape(64, 64, 32, 32, 32, stages=3, min_blocks=4)
     stages = 4 if problem.dtype.itemsize == 2 else 3
@@ -32,7 +36,7 @@ def _shape(problem: Problem, math: str) -> Shape:
 
 def choose(problem: Problem, tensor_cores: bool) -> Tiling:
     math = math_for(problem, tensor_cores)
-    return Tiling(problem.dtype, math, _shape(problem, math))
+    return Tiling(problem.dtype, math, _shape(problem, math), is_thin(problem, math))
 
 
 def shared_bytes(tiling: Tiling) -> int:
@@ -63,7 +67,8 @@ def piece_shift(problem: Problem, shape: Shape, chip: Chip) -> int:
     """Enough pieces to fill the chip, each long enough for its partial sum to be cheap."""
     wanted = problem.rows * count_tiles(problem.k, problem.n, shape)
     wanted //= chip.multiprocessors * shape.min_blocks
-    shortest = max(_MIN_PIECE_ROWS, 4 * min(problem.k, problem.n))
+    is_slow = problem.dtype == torch.float32 and "tf32" not in problem.flags
+    shortest = max(_MIN_PIECE_ROWS, min(problem.k, problem.n) * (1 if is_slow else 4))
     return max(min(wanted, _MAX_PIECE_ROWS), shortest).bit_length() - 1
 
 
@@ -88,9 +93,8 @@ def build(problem: Problem, device: Device, tensor_cores: bool) -> Run:
     ) -> None:
         rows, segments = inputs.shape[0], out.shape[0]
         crossings = rows >> shift
-        partials = (
-            out.new_empty(2 * crossings * (k + 1) * n, dtype=sum_dtype) if crossings else None
-        )
+        size = 2 * crossings * (k + 1) * n
+        partials = gpu.allocate((size,), (1,), sum_dtype) if size else None
         tensors = map(address, (out, sums, inputs, grads, ptr, order, partials))
         values = (*tensors, rows, segments, k, n, shift)
         multiply.launch((crossings + segments) * tiles, threads, shared, values)

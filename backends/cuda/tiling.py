@@ -45,6 +45,8 @@ class Tiling(NamedTuple):
     dtype: torch.dtype
     math: str
     shape: Shape
+    is_thin: bool = False
+    """N is at most 8, so the costly three-term product can leave out most of a tile."""
 
     @property
     def sum_dtype(self) -> torch.dtype:
@@ -64,6 +66,7 @@ class Tiling(NamedTuple):
             "MATH": self.math,
             "TENSOR_CORES": int(self.math != "kSimt"),
             **{name.upper(): value for name, value in self.shape._asdict().items()},
+            "USED_WIDTH": 8 if self.is_thin else self.shape.warp_width,
         }
 
 
@@ -72,6 +75,10 @@ def math_for(problem: Problem, tensor_cores: bool) -> str:
         return "kSimt"
     exact = problem.dtype == torch.float32 and "tf32" not in problem.flags
     return "kSplit" if exact else "kTensorOp"
+
+
+def is_thin(problem: Problem, math: str) -> bool:
+    return math == "kSplit" and problem.n <= 8
 
 
 def ceil_div(count: int, size: int) -> int:

@@ -1,6 +1,7 @@
 """Every conformance case on every kernel that this machine can run."""
 
 import pytest
+import torch
 
 from opsdispatch.conformance import Status, cases, run_case, targets
 from opsdispatch.plugin import PRIMITIVES
@@ -10,8 +11,23 @@ BUILT_IN = ("reference", "cpu", "cuda")
 
 def is_declared(target):
     kernel = target.kernel
+    if kernel.name == "wgmma" and target.dtype == torch.float32 and not target.tf32:
+        return False
     takes_dtype = kernel.dtypes is None or target.dtype in kernel.dtypes
     return takes_dtype and set(kernel.features) <= set(target.device.features)
+
+
+def may_decline(target, case):
+    """The limits that the manual states."""
+    problem, name = case.problem(target), target.kernel.name
+    if name == "counting":  # `radix` takes the rest
+        return problem.segments > 2048
+    if name == "wgmma":
+        return any(not size or size * target.dtype.itemsize % 16 for size in (case.k, case.n))
+    if target.backend == "cuda" and target.op in ("gated_delta_scan", "chunk_states"):
+        is_odd = problem.k % 8 or problem.n % 8
+        return problem.k > 256 or (is_odd and name in ("chunked", "tensorop"))
+    return False
 
 
 TARGETS = [target for target in targets() if target.backend in BUILT_IN and is_declared(target)]
@@ -26,10 +42,9 @@ TARGETS = [target for target in targets() if target.backend in BUILT_IN and is_d
     ids=str,
 )
 def test_kernel_passes_every_case(target):
-    results = [run_case(target, case) for case in cases(target.op)]
-    if target.kernel.name == "counting":  # it declines many segments, which `radix` takes
-        results = [result for result in results if result.case.problem(target).segments <= 2048]
-        assert results
+    taken = [case for case in cases(target.op) if not may_decline(target, case)]
+    results = [run_case(target, case) for case in taken]
+    assert results
     wrong = [str(result) for result in results if result.status is not Status.PASSED]
     assert not wrong, "\n".join(wrong)
 

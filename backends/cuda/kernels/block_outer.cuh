@@ -5,6 +5,7 @@
 // the chip and go to partial sums, which a second kernel adds in a fixed order.
 #pragma once
 
+#include "partial_sums.cuh"
 #include "warp_gemm.cuh"
 
 using InputTile = SharedTile<kDepth, kHeight, false>;
@@ -27,9 +28,6 @@ static_assert(sizeof(OuterStorage) == SHARED_BYTES);
 INLINE unsigned count_tiles(int k, int n) {
   return max(ceil_div(k, kHeight), 1) * ceil_div(n, kWidth);
 }
-
-// A partial sum is k + 1 rows of n; the last row has the column sums.
-INLINE i64 partial_size(int k, int n) { return (i64(k) + 1) * n; }
 
 struct BlockOuter {
   T *out, *sums;
@@ -123,33 +121,3 @@ struct BlockOuter {
     }
   }
 };
-
-// Adds consecutive partial sums into `out` and `sums`. This block is one of `blocks` that share it.
-INLINE void add_partials(T* out, T* sums, const Sum* partials, i64 pieces, int k, int n,
-                         i64 block, i64 blocks) {
-  constexpr int kElements = 4, kBatch = 8;  // loads in flight
-  const i64 matrix_size = i64(k) * n, stride = partial_size(k, n);
-  const i64 size = sums ? stride : matrix_size, block_size = kElements * blockDim.x;
-  for (i64 first = block * block_size + threadIdx.x; first < size; first += blocks * block_size) {
-    Sum totals[kElements] = {};
-    for (i64 piece = 0; piece < pieces; piece += kBatch) {
-      UNROLL
-      for (int e = 0; e < kElements; ++e) {
-        const Sum* from = partials + piece * stride + min(first + e * blockDim.x, size - 1);
-        Sum batch = 0;
-        UNROLL
-        for (int j = 0; j < kBatch; ++j) batch += piece + j < pieces ? from[j * stride] : Sum(0);
-        totals[e] += batch;
-      }
-    }
-    UNROLL
-    for (int e = 0; e < kElements; ++e) {
-      const i64 i = first + e * blockDim.x;
-      if (i < matrix_size) {
-        out[i] = T(totals[e]);
-      } else if (i < size) {
-        sums[i - matrix_size] = T(totals[e]);
-      }
-    }
-  }
-}

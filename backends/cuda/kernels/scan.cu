@@ -16,7 +16,7 @@ struct Arguments {
   T* out;
   const T *values, *gates, *initial;
   const i64* ptr;
-  unsigned* marks;  // a bit for each row that starts a segment; null if there is only one
+  unsigned* marks;      // a bit for each row that starts a segment; null if there is only one
   u64 *tree, *tickets;  // zero at first
   i64 batches, length, segments;  // the matrix has batches x length rows; `ptr` runs over `length`
   int width, heads;
@@ -39,8 +39,16 @@ struct Arguments {
   }
 };
 
+// The tickets lie last in the workspace, which starts with the tree.
+extern "C" __global__ void clear(const __grid_constant__ Arguments a) {
+  take_turn();
+  const i64 step = i64(gridDim.x) * blockDim.x;
+  for (u64* word = a.tree + blockIdx.x * blockDim.x + threadIdx.x; word <= a.tickets; word += step)
+    *word = 0;
+}
+
 extern "C" __global__ void mark_starts(const __grid_constant__ Arguments a) {
-  admit_next_kernel();
+  take_turn();
   const i64 i = i64(blockIdx.x) * blockDim.x + threadIdx.x;
   if (i >= a.batches * a.segments) return;
   const i64 batch = i < a.segments ? 0 : i / a.segments, segment = i - batch * a.segments;
@@ -217,6 +225,8 @@ extern "C" __global__ __launch_bounds__(kThreads,
     const i64 top = i64(a.reverse ? a.row_tiles - 1 - turn : turn) * height;
     return Tile{a, top, int(strip) * a.columns, int(min(a.batches * a.length - top, i64(height)))};
   };
+
+  if (!a.marks) await_previous_kernel();  // then that is `clear`
 
   // CUDA may start blocks in any order. With tickets, a block waits only for ones that are running.
   __shared__ unsigned ticket;

@@ -47,7 +47,7 @@ extern "C" __global__ __launch_bounds__(kThreads, MIN_BLOCKS) void multiply(cons
 // The blocks (x, *) stand on the (x + 1)-th multiple of 2^shift. Those that stand within a long
 // segment share out its elements, so a segment with more partials to add has more blocks to add
 // them.
-extern "C" __global__ void finish(const Arguments a) {
+extern "C" __global__ __launch_bounds__(kFinishingThreads, 4) void finish(const Arguments a) {
   take_turn();
   const i64 multiple = i64(blockIdx.x + 1) << a.shift;
   const i64 segment = find_last(a.segments, [&](i64 s) { return a.ptr[s] < multiple; });

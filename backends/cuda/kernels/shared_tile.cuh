@@ -63,25 +63,51 @@ struct SharedTile {
       }
       return;
     }
-    NO_UNROLL
+    auto start = [&](int pass) {
+      return row_of(from, source_row(first_row + pass * kRowsPerPass), width);
+    };
+    auto length = [&](int pass) { return pass * kRowsPerPass < own_rows ? count : 0; };
+    const unsigned low_bits = reinterpret_cast<u64>(matrix) | width * sizeof(T);
+    if (low_bits % 8 == 0) return fetch_in_parts<8>(tile, start, length);
+    if constexpr (sizeof(T) <= 4) {
+      if (low_bits % 4 == 0) return fetch_in_parts<4>(tile, start, length);
+    }
+    if constexpr (sizeof(T) == 2) fetch_by_elements(tile, start, length);
+  }
+
+  template <int Bytes, class Start, class Length>
+  INLINE void fetch_in_parts(T* tile, Start start, Length length) const {
+#pragma unroll 2
     for (int pass = 0; pass < kPasses; ++pass) {
-      fetch_unaligned(own_vector(tile, pass),
-                      row_of(from, source_row(first_row + pass * kRowsPerPass), width),
-                      pass * kRowsPerPass < own_rows ? count : 0);
+      const T* const from = start(pass);
+      UNROLL
+      for (int i = 0; i < kVector; i += Bytes / sizeof(T)) {
+        cutlass::arch::cp_async_zfill<Bytes>(own_vector(tile, pass) + i, from + i,
+                                             i < length(pass));
+      }
     }
   }
 
-  static INLINE void fetch_unaligned(T* to, const T* from, int count) {
-    if constexpr (sizeof(T) >= 4) {
+  // Too narrow for an asynchronous copy, so several passes share one wait for memory.
+  template <class Start, class Length>
+  INLINE void fetch_by_elements(T* tile, Start start, Length length) const {
+    constexpr int kBatch = kPasses < 4 ? kPasses : 4;
+    NO_UNROLL
+    for (int first = 0; first < kPasses; first += kBatch) {
+      unsigned short bits[kBatch][kVector];
       UNROLL
-      for (int i = 0; i < kVector; ++i) {
-        cutlass::arch::cp_async_zfill<sizeof(T)>(to + i, from + i, i < count);
+      for (int pass = 0; pass < kBatch; ++pass) {
+        const auto* const from = reinterpret_cast<const unsigned short*>(start(first + pass));
+        UNROLL
+        for (int i = 0; i < kVector; ++i)
+          bits[pass][i] = i < length(first + pass) ? __ldca(from + i) : 0;
       }
-    } else {  // too narrow for an asynchronous copy
-      Vector values;
       UNROLL
-      for (int i = 0; i < kVector; ++i) values[i] = i < count ? from[i] : T(0.0f);
-      *reinterpret_cast<Vector*>(to) = values;
+      for (int pass = 0; pass < kBatch; ++pass) {
+        auto pair = [&](int i) { return bits[pass][i] | unsigned(bits[pass][i + 1]) << 16; };
+        *reinterpret_cast<uint4*>(own_vector(tile, first + pass)) = {pair(0), pair(2), pair(4),
+                                                                     pair(6)};
+      }
     }
   }
 };

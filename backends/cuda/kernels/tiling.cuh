@@ -20,6 +20,7 @@ constexpr Math kMath = Math::MATH;
 // A block makes kHeight x kWidth outputs, and takes kDepth terms of their sums at each step.
 constexpr int kHeight = HEIGHT, kWidth = WIDTH, kDepth = DEPTH;
 constexpr int kWarpHeight = WARP_HEIGHT, kWarpWidth = WARP_WIDTH;
+constexpr int kUsedWidth = USED_WIDTH;  // no warp has more columns within the matrix
 constexpr int kStages = STAGES;
 constexpr int kWarpsDown = kHeight / kWarpHeight;
 constexpr int kWarps = kWarpsDown * (kWidth / kWarpWidth);

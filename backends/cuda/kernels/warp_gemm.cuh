@@ -50,7 +50,7 @@ class WarpGemm {
     for (int m = 0; m < WarpSums::kPatchesDown; ++m)
       split(left + 4 * m, left_big[m], left_small[m]);
     UNROLL
-    for (int n = 0; n < WarpSums::kPatchesAcross; ++n) {
+    for (int n = 0; n < kUsedWidth / 8; ++n) {
       typename Instruction::FragmentB right_big, right_small;
       split(right + 2 * n, right_big, right_small);
       UNROLL

@@ -47,7 +47,8 @@ struct WarpSums {
   template <class Out, class RowStart, class PlainSum>
   INLINE void store(Out* scratch, int rows, int columns, bool aligned, RowStart row_start,
                     PlainSum plain_sum) {
-    if (aligned && !needs_repair()) {
+    const bool is_sound = !needs_repair();
+    if (aligned && is_sound) {
       constexpr int kLength = kVectorBytes / sizeof(Out), kPerRow = kWarpWidth / kLength;
       const int c = lane_id() % kPerRow * kLength, own_rows = c < columns ? rows : 0;
       by_bands(scratch, [&](int top) {
@@ -62,17 +63,42 @@ struct WarpSums {
       return;
     }
     by_bands(scratch, [&](int top) {
+      if (is_sound) return store_band(scratch, top, rows, columns, row_start);
       NO_UNROLL
       for (int i = lane_id(); i < 8 * kWarpWidth; i += kWarpSize) {
         const int r = i / kWarpWidth, c = i % kWarpWidth;
         if (top + r >= rows || c >= columns) continue;
         Out value = scratch[r * kScratchPitch + c];
-        if constexpr (kMath == Math::kSplit) {
-          if (!isfinite(value)) value = plain_sum(top + r, c);
-        }
+        if (!isfinite(Sum(value))) value = Out(plain_sum(top + r, c));
         row_start(top + r)[c] = value;
       }
     });
+  }
+
+  // For rows that are not made of whole vectors.
+  template <class Out, class RowStart>
+  static INLINE void store_band(const Out* scratch, int top, int rows, int columns,
+                                RowStart row_start) {
+    constexpr int kBatch = 4;
+    NO_UNROLL
+    for (int first = 0; first < 8; first += kBatch) {
+      Out *starts[kBatch], values[kBatch][kWarpWidth / kWarpSize];
+      UNROLL
+      for (int r = 0; r < kBatch; ++r) {
+        starts[r] = row_start(top + first + r) + lane_id();
+        UNROLL
+        for (int c = 0; c < kWarpWidth; c += kWarpSize)
+          values[r][c / kWarpSize] = scratch[(first + r) * kScratchPitch + c + lane_id()];
+      }
+      UNROLL
+      for (int r = 0; r < kBatch; ++r) {
+        UNROLL
+        for (int c = 0; c < kWarpWidth; c += kWarpSize) {
+          if (top + first + r < rows && c + lane_id() < columns)
+            starts[r][c] = values[r][c / kWarpSize];
+        }
+      }
+    }
   }
 
   // Rounds each band into `scratch`, and calls drain(its first row).

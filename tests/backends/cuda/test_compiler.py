@@ -14,6 +14,7 @@ from opsdispatch.backends.cuda import (
     compiler,
     gather,
     grouped,
+    hopper,
     plans,
     scan,
     segment_matmul,
@@ -28,7 +29,7 @@ pytestmark = pytest.mark.skipif(
 )
 
 ELF = b"\x7fELF"
-WIDTHS = (0, 7, 64, 128, 256, 4096)
+WIDTHS = (0, 7, 24, 64, 128, 256, 4096)
 TURING, AMPERE_GEFORCE = Chip(40, 64 * 1024), Chip(28, 99 * 1024)
 HOPPER = Chip(132, 227 * 1024)
 
@@ -69,9 +70,23 @@ def other_variants():
         yield segment_outer.variant(outer, "grouped_outer.cu", MAX_GROUPS=size)
 
 
+def hopper_variants():
+    def problem(dtype, k, *flags):
+        return Problem(
+            op="", device=torch.device("cuda"), dtype=dtype, k=k, n=256, flags=frozenset(flags)
+        )
+
+    yield hopper.product_variant(problem(torch.bfloat16, 256))
+    yield hopper.product_variant(problem(torch.float16, 512, "transposed"))
+    yield hopper.product_variant(problem(torch.float32, 256))
+    yield hopper.product_variant(problem(torch.float32, 256, "transposed"))
+    yield from (hopper.outer_variant(problem(each, 256)) for each in (torch.float16, torch.float32))
+
+
 def builds():
     """Each variant for one of its architectures, in turn: the sources do not branch on them."""
     yield from ((plans.VARIANT, each) for each in ("sm_75", "sm_80", "sm_90"))
+    yield from ((variant, "sm_90a") for variant in hopper_variants())
     yield from zip(other_variants(), itertools.cycle(["sm_80", "sm_90"]))
     yield from zip(variants(True), itertools.cycle(["sm_80", "sm_90", "sm_90"]))
     yield from zip(variants(False), itertools.cycle(["sm_75", "sm_80", "sm_90", "sm_75"]))
@@ -95,6 +110,14 @@ def test_tiles_fit_the_smallest_shared_memory_of_their_tier(chip, tensor_cores):
         assert product.shared_bytes(product.weight_tiles(problem.k, chip)) <= chip.shared_bytes
         outer = segment_outer.choose(problem, tensor_cores)
         assert segment_outer.shared_bytes(outer) <= chip.shared_bytes
+
+
+@pytest.mark.parametrize("tiles", [1, 2, 72, 128, 133, 5000])
+@pytest.mark.parametrize("length", [100_000, 30_000_000])
+def test_hopper_spans_fill_the_chip_and_stay_short(length, tiles):
+    spans = hopper.count_spans(length, 64, tiles, 132)
+    assert length / spans <= hopper._MAX_SPAN
+    assert spans * tiles / (-(-spans * tiles // 132) * 132) >= 0.9
 
 
 @pytest.fixture
