@@ -1,10 +1,12 @@
 """The products as one `torch.mm` for each segment or group, where that is the fastest.
 
-The BLAS wins on very wide matrices. And the C kernels widen bfloat16 to float32, so where the
-processor multiplies it directly, oneDNN wins once the segments are large enough to hide a call.
+The BLAS wins on very wide matrices, though on x86 only with few threads. And the C kernels
+widen bfloat16 to float32, so where the processor multiplies it directly, oneDNN wins once the
+segments are large enough to hide a call.
 """
 
 import itertools
+import math
 from collections.abc import Iterator
 
 import torch
@@ -17,23 +19,35 @@ DTYPES = (torch.float64, torch.float32, torch.bfloat16)
 
 _MIN_WIDTH = 1024
 _MIN_SUMMED_ROWS = 256  # in an average segment of an outer product
+_MAX_X86_THREADS = 2  # more divide the C kernels' tasks better than each call of the BLAS
+_MAX_X86_MULTIPLIED_ROWS = 2  # in an average segment of a product, which only streams its weight
+
+# For bfloat16, measured on a Xeon with AMX. Work is in multiply-adds of an average segment.
 _MIN_BFLOAT16_WIDTH = 64
-_MIN_BFLOAT16_GATHERED_WIDTH = 256  # rows are copied in and out, which only a wide product repays
-_MIN_BFLOAT16_WORK = 1 << 24  # multiply-adds in an average segment
+_MIN_BFLOAT16_WORK_PER_THREAD = 3 << 20
+_GATHERED_COST = 3  # rows are copied in and out, which takes this much more of both to repay
 
 
 def should_not(problem: Problem, device: Device) -> Iterator[str]:
-    gathers = "order" in problem.flags
+    """The thread count is that of the first call, since the choice is remembered."""
+    threads, gathers = torch.get_num_threads(), "order" in problem.flags
+    is_outer = problem.op in ("segment_outer", "grouped_outer")
     if problem.dtype == torch.bfloat16:
         if "avx512.bf16" not in device.features or not torch.backends.mkldnn.is_available():
             yield "is slow without oneDNN and bfloat16 instructions"
-        width = _MIN_BFLOAT16_GATHERED_WIDTH if gathers else _MIN_BFLOAT16_WIDTH
-        rows = _MIN_BFLOAT16_WORK // max(1, problem.k * problem.n)
+        cost = _GATHERED_COST if gathers else 1
+        # oneDNN's threads divide the result, and an outer product's has only K by N elements.
+        width = _MIN_BFLOAT16_WIDTH * cost * (math.isqrt(threads) if is_outer or gathers else 1)
+        rows = _MIN_BFLOAT16_WORK_PER_THREAD * cost * threads // max(1, problem.k * problem.n)
     else:
         if gathers:
             yield "would copy the rows into order"
-        width = _MIN_WIDTH
-        rows = _MIN_SUMMED_ROWS if problem.op in ("segment_outer", "grouped_outer") else 0
+        if "avx2" in device.features and threads > _MAX_X86_THREADS:
+            yield f"is slower on more than {_MAX_X86_THREADS} threads"
+        is_long = problem.rows > _MAX_X86_MULTIPLIED_ROWS * problem.segments
+        if "avx2" in device.features and is_long and not is_outer:
+            yield f"is slower for segments of over {_MAX_X86_MULTIPLIED_ROWS} rows"
+        width, rows = _MIN_WIDTH, _MIN_SUMMED_ROWS if is_outer else 0
     if min(problem.k, problem.n) < width:
         yield f"is slower for rows under {width} wide"
     elif problem.rows < rows * problem.segments:

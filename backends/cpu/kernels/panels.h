@@ -31,8 +31,8 @@ INLINE void pack_row(struct panels panels, int64_t row, enum dtype dtype, const 
     widen(to, dtype, from + column * element_size(dtype), panels.width - column);
 }
 
-/* Packs a matrix whose rows are `stride` bytes apart. */
-static void pack_rows(struct panels panels, enum dtype dtype, const char *from, int64_t stride) {
+INLINE void pack_rows_as(const enum dtype dtype, struct panels panels, const char *from,
+                         int64_t stride) {
     int64_t bytes = panels.width * element_size(dtype);
     for (int64_t row = 0; row < panels.depth; row++) {
         /* The processor's own prefetcher does not follow a block cut from a wider matrix. */
@@ -40,6 +40,11 @@ static void pack_rows(struct panels panels, enum dtype dtype, const char *from, 
             prefetch(from + (row + PACK_LOOKAHEAD) * stride, bytes);
         pack_row(panels, row, dtype, from + row * stride);
     }
+}
+
+/* Packs a matrix whose rows are `stride` bytes apart. */
+static void pack_rows(struct panels panels, enum dtype dtype, const char *from, int64_t stride) {
+    WITH_CONSTANT_DTYPE(dtype, pack_rows_as, panels, from, stride);
 }
 
 typedef real quad __attribute__((vector_size(QUAD * REAL_BYTES), aligned(1), may_alias));

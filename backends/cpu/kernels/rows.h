@@ -19,6 +19,13 @@ INLINE char *row_at(const struct rows *rows, int64_t position, int64_t column) {
     return rows->data + row * rows->stride + column * rows->element_size;
 }
 
+/* The same rows without their first columns. */
+INLINE struct rows from_column(const struct rows *rows, int64_t column) {
+    struct rows rest = *rows;
+    rest.data += column * rest.element_size;
+    return rest;
+}
+
 /* A run of columns or of positions. */
 struct span {
     int64_t start, count;

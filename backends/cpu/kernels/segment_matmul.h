@@ -10,10 +10,15 @@
 #include "tile.h"
 
 enum {
-    PRODUCT_DEPTH = 256,               /* a block of the weight has at most this many rows, */
-    PRODUCT_WIDTH = 1024 / REAL_BYTES, /* and this many columns */
-    PRODUCT_MIN_ROWS = 48,             /* positions in a task, which share the cost of packing */
+    /* A block of the weight. Processors with AVX-512 have at least 1 MB of second-level cache. */
+    PRODUCT_DEPTH = VECTOR_BYTES == 64 ? 512 : 256,
+    PRODUCT_WIDTH = 1024 / REAL_BYTES,
+    PRODUCT_MIN_ROWS = 48, /* positions in a task, which share the cost of packing */
     PRODUCT_MAX_ROWS = 2048,
+    PRODUCT_LAST_ROWS = 192, /* of a segment, during which the next weight is prefetched */
+    /* So few rows do not repay the packing, unless a panel is a thin slice of the weight. */
+    PRODUCT_UNPACKED_ROWS = 12,
+    PRODUCT_UNPACKED_WIDTH = 16 * PANEL_WIDTH,
 };
 
 struct product {
@@ -56,12 +61,16 @@ INLINE struct product_buffers product_buffers(const struct product *job, real *s
 }
 
 static struct right pack_weight(const struct product *job, const struct product_buffers *buffers,
-                                int64_t segment, struct span depth, struct span columns) {
+                                int64_t segment, int64_t rows, struct span depth,
+                                struct span columns) {
     struct panels panels = {buffers->panels, depth.count, columns.count};
     int64_t size = element_size(job->dtype);
     int64_t row_step = job->transposed ? 1 : job->n, column_step = job->transposed ? job->k : 1;
     int64_t corner = depth.start * row_step + columns.start * column_step;
     const char *block = job->other + (segment * job->k * job->n + corner) * size;
+    if (rows <= PRODUCT_UNPACKED_ROWS && job->dtype == REAL_DTYPE && !job->transposed &&
+        job->n % LANES == 0 && job->n <= PRODUCT_UNPACKED_WIDTH)
+        return unpacked(block, depth.count, columns.count, job->n);
     if (job->thin)
         pack_thin(panels, job->dtype, block, row_step, column_step);
     else if (job->transposed)
@@ -71,44 +80,63 @@ static struct right pack_weight(const struct product *job, const struct product_
     return packed(panels);
 }
 
+/* The weight of the position after `positions`, if that is a new one and of a single block. */
+INLINE const char *next_weight(const struct product *job, int64_t segment, struct span positions) {
+    int64_t end = positions.start + positions.count;
+    if (job->k > job->block_depth || job->n > job->block_width) return NULL;
+    if (end < job->ptr[segment + 1] || end == job->ptr[job->segments]) return NULL;
+    while (job->ptr[segment + 1] == end) segment++;
+    return job->other + segment * job->k * job->n * element_size(job->dtype);
+}
+
 /* Adds the terms of one block of the weight to some rows of one segment. */
 static void multiply_block(const struct product *job, const struct product_buffers *buffers,
                            int64_t segment, struct span positions, struct span depth,
                            struct span columns) {
-    struct right weight = pack_weight(job, buffers, segment, depth, columns);
+    struct right weight = pack_weight(job, buffers, segment, positions.count, depth, columns);
     bool first = depth.start == 0, last = depth.start + depth.count == job->k;
     bool converts = job->dtype != REAL_DTYPE;
-    struct lookahead ahead = {.rows = {&job->inputs, &job->out}, .columns = {depth, columns}};
-    pace(&ahead, TILE_ROWS, divide_up(columns.count, PANEL_WIDTH));
+    struct lookahead ahead = lookahead_of(&job->inputs, depth, &job->out, columns);
+    int64_t tiles_per_strip = divide_up(columns.count, PANEL_WIDTH);
+    pace(&ahead, TILE_ROWS, tiles_per_strip);
+    const char *coming = next_weight(job, segment, positions);
     int64_t distance = lookahead_distance(&ahead);
+    const struct rows inputs = ahead.rows[0], out = ahead.rows[1];
+    const int64_t grouped = job->ptr[job->segments];
+    struct strip strip = {.step = 1};
+    for (int i = 0; i < TILE_ROWS; i++) strip.addend[i] = job->bias ? buffers->bias : NULL;
     for (int64_t done = 0; done < positions.count; done += TILE_ROWS) {
         int64_t position = positions.start + done;
-        struct strip strip;
+        if (coming && positions.count - done <= PRODUCT_LAST_ROWS) {
+            expect_weight(&ahead, coming, job->k * job->n * element_size(job->dtype),
+                          divide_up(positions.count - done, TILE_ROWS) * tiles_per_strip);
+            coming = NULL;
+        }
         strip.rows = min(TILE_ROWS, positions.count - done);
-        strip.step = 1;
-        for (int64_t i = 0; i < strip.rows; i++) {
-            const char *input = row_at(&job->inputs, position + i, depth.start);
-            if (converts) {
+        if (converts) {
+            for (int64_t i = 0; i < strip.rows; i++) {
                 real *widened = buffers->inputs + i * job->block_depth;
-                widen(widened, job->dtype, input, depth.count);
+                widen(widened, job->dtype, row_at(&inputs, position + i, 0), depth.count);
                 strip.left[i] = widened;
                 strip.out[i] = buffers->sums + (first && last ? i : done + i) * job->block_width;
-            } else {
-                strip.left[i] = (const real *)input;
-                strip.out[i] = (real *)row_at(&job->out, position + i, columns.start);
             }
-            strip.addend[i] = !first ? strip.out[i] : job->bias ? buffers->bias : NULL;
+        } else {
+            UNROLLED for (int i = 0; i < TILE_ROWS; i++) {
+                if (i == strip.rows) break;
+                strip.left[i] = (const real *)row_at(&inputs, position + i, 0);
+                strip.out[i] = (real *)row_at(&out, position + i, 0);
+            }
         }
+        if (!first) memcpy(strip.addend, strip.out, sizeof strip.addend);
         ahead.position = position + distance;
-        ahead.end = min(ahead.position + strip.rows, job->ptr[job->segments]);
+        ahead.end = min(ahead.position + strip.rows, grouped);
         if (job->thin)
             multiply_thin_strip(&strip, weight, &ahead);
         else
             multiply_strip(&strip, &weight, &ahead);
         if (converts && last)
             for (int64_t i = 0; i < strip.rows; i++)
-                narrow(job->dtype, row_at(&job->out, position + i, columns.start), strip.out[i],
-                       columns.count);
+                narrow(job->dtype, row_at(&out, position + i, 0), strip.out[i], columns.count);
     }
 }
 

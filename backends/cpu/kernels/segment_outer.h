@@ -15,7 +15,8 @@ enum {
     OUTER_BATCH = 128,               /* rows gathered at once; */
     OUTER_SHORT_BATCH = 64,          /* fewer, if they then fit the first-level cache */
     OUTER_CACHED_BYTES = 40 << 10,
-    OUTER_IN_PLACE_BYTES = 256,      /* a column of longer rows would use too few cache sets */
+    /* A panel of longer rows would use too few cache sets. */
+    OUTER_IN_PLACE_BYTES = 4 * PANEL_WIDTH * REAL_BYTES,
     OUTER_HEIGHT = 288,              /* a block of the result has at most this many rows, */
     OUTER_WIDTH = 1024 / REAL_BYTES, /* and this many columns */
     OUTER_TASKS = 128,               /* enough for many threads, with little to add up after */
@@ -90,32 +91,37 @@ INLINE bool reads_grads_in_place(const struct outer *job) {
            job->grads.stride <= OUTER_IN_PLACE_BYTES;
 }
 
+INLINE void copy_inputs(const enum dtype dtype, real *to, int64_t stride, const struct rows rows,
+                        struct span batch, int64_t width, bool with_ones) {
+    for (int64_t i = 0; i < batch.count; i++, to += stride) {
+        widen(to, dtype, row_at(&rows, batch.start + i, 0), width);
+        if (with_ones) to[width] = 1;
+    }
+}
+
+INLINE void pack_grads(const enum dtype dtype, struct panels panels, const struct rows rows,
+                       int64_t start) {
+    for (int64_t i = 0; i < panels.depth; i++)
+        pack_row(panels, i, dtype, row_at(&rows, start + i, 0));
+}
+
 static const real *gather_inputs(const struct outer *job, const struct outer_block *block,
                                  struct span batch, real *buffer) {
-    const struct rows rows = job->inputs;
     const struct span columns = input_columns(job, block);
-    if (reads_inputs_in_place(job)) return (const real *)row_at(&rows, batch.start, columns.start);
-    const enum dtype dtype = job->dtype;
-    int64_t stride = gathered_stride(job);
-    bool with_ones = columns.count < block->rows.count;
-    for (int64_t i = 0; i < batch.count; i++) {
-        widen(buffer + i * stride, dtype, row_at(&rows, batch.start + i, columns.start),
-              columns.count);
-        if (with_ones) buffer[i * stride + columns.count] = 1;
-    }
+    const struct rows rows = from_column(&job->inputs, columns.start);
+    if (reads_inputs_in_place(job)) return (const real *)row_at(&rows, batch.start, 0);
+    WITH_CONSTANT_DTYPE(job->dtype, copy_inputs, buffer, gathered_stride(job), rows, batch,
+                        columns.count, columns.count < block->rows.count);
     return buffer;
 }
 
 static struct right gather_grads(const struct outer *job, struct span columns, struct span batch,
                                  real *buffer) {
-    const struct rows rows = job->grads;
+    const struct rows rows = from_column(&job->grads, columns.start);
     if (reads_grads_in_place(job))
-        return unpacked(row_at(&rows, batch.start, columns.start), batch.count, columns.count,
-                        job->n);
-    const enum dtype dtype = job->dtype;
+        return unpacked(row_at(&rows, batch.start, 0), batch.count, columns.count, job->n);
     struct panels panels = {buffer, batch.count, columns.count};
-    for (int64_t i = 0; i < batch.count; i++)
-        pack_row(panels, i, dtype, row_at(&rows, batch.start + i, columns.start));
+    WITH_CONSTANT_DTYPE(job->dtype, pack_grads, panels, rows, batch.start);
     return packed(panels);
 }
 
@@ -136,10 +142,8 @@ static void sum_block(const struct outer *job, const struct outer_block *block,
     bool stores_sums = block->slot == WHOLE ? job->dtype == REAL_DTYPE : !block->adds;
     int64_t height = block->rows.count, width = block->columns.count;
     int64_t tiles = divide_up(height, TILE_ROWS) * divide_up(width, PANEL_WIDTH);
-    struct lookahead ahead = {
-        .rows = {&job->inputs, &job->grads},
-        .columns = {input_columns(job, block), block->columns},
-    };
+    struct lookahead ahead =
+        lookahead_of(&job->inputs, input_columns(job, block), &job->grads, block->columns);
     int64_t step = reads_inputs_in_place(job) ? job->k : gathered_stride(job);
     bool fits = OUTER_SHORT_BATCH * (height + width) * REAL_BYTES <= OUTER_CACHED_BYTES;
     int64_t batch_rows = fits ? OUTER_SHORT_BATCH : OUTER_BATCH;
@@ -179,11 +183,8 @@ static void sum_thin_block(const struct outer *job, const struct outer_block *bl
     const struct span columns = input_columns(job, block);
     int64_t stride = round_up(columns.count + 1, LANES), size = job->n * stride;
     real *totals = scratch, *batch_totals = totals + size;
-    struct lookahead ahead = {
-        .rows = {&job->inputs, &job->grads},
-        .columns = {columns, block->columns},
-        .end = job->ptr[job->segments],
-    };
+    struct lookahead ahead = lookahead_of(&job->inputs, columns, &job->grads, block->columns);
+    ahead.end = job->ptr[job->segments];
     int64_t distance = lookahead_distance(&ahead);
     memset(totals, 0, size * sizeof *totals);
     for (int64_t done = 0; done < positions.count;) {

@@ -61,9 +61,14 @@ INLINE void multiply_tile(const int rows, const int vectors, const struct strip 
         UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] = (vec){0};
     const real *end = panel + depth * row_step;
     int64_t at = 0;
-    for (; line < last_line; panel += row_step, at += strip->step) {
+    int64_t turns_per_line = listed && 2 * listed <= depth ? (int)depth / (int)listed : 1;
+    while (line < last_line) {
         prefetch_line(*line++);
-        add_terms(rows, vectors, sums, strip, at, panel, row_step);
+        const real *stop = panel + turns_per_line * row_step;
+        do {
+            add_terms(rows, vectors, sums, strip, at, panel, row_step);
+            panel += row_step, at += strip->step;
+        } while (panel < stop);
     }
     for (; panel < end; panel += row_step, at += strip->step)
         add_terms(rows, vectors, sums, strip, at, panel, row_step);

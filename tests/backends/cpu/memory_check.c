@@ -210,7 +210,8 @@ int main(void) {
     static const int64_t parts[][2] = {{1, 1},  {3, 3},  {7, 1},   {21, 3},
                                        {64, 4}, {85, 5}, {150, 1}, {530, 2}};
     static const int64_t widths[][2] = {{0, 3},   {1, 1},  {7, 23},   {64, 64}, {17, 45},
-                                        {131, 1}, {301, 2}, {288, 19}, {3, 263}, {259, 70}};
+                                        {131, 1}, {301, 2}, {288, 19}, {3, 263}, {259, 70},
+                                        {515, 16}};
     for (int dtype = 0; dtype < DTYPES; dtype++) {
         if ((dtype == FLOAT64) != (REAL_BYTES == 8)) continue;
         for (size_t i = 0; i < sizeof widths / sizeof *widths; i++)

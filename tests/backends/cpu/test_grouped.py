@@ -50,8 +50,7 @@ def test_the_bits_do_not_depend_on_the_threads(build: str, dtype: torch.dtype) -
         assert all(map(torch.equal, alone, step(f"cpu/{build}", dtype)))
 
 
-@pytest.mark.parametrize("op", ["grouped_matmul", "grouped_outer"])
 @pytest.mark.parametrize("width", [64, 2048])
-def test_only_very_wide_groups_go_to_the_library(op: str, width: int) -> None:
-    choice = select("cpu", op, torch.empty(0), width, width, 4096, 2, ())
+def test_only_very_wide_groups_go_to_the_library(width: int) -> None:
+    choice = select("cpu", "grouped_outer", torch.empty(0), width, width, 4096, 2, ())
     assert (choice.kernel == "mm") == (width == 2048)

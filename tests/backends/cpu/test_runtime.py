@@ -43,28 +43,35 @@ def test_plans_are_built_natively(op: str) -> None:
 
 
 @pytest.mark.parametrize(
-    ("dtype", "features", "width", "rows", "flags", "preferred"),
+    ("dtype", "features", "threads", "width", "rows", "flags", "preferred"),
     [
-        (torch.float32, [], 2048, 4096, [], True),
-        (torch.float32, [], 2048, 4096, ["order"], False),
-        (torch.float32, [], 2048, 8, [], False),
-        (torch.float32, ["avx512.bf16"], 256, 4096, [], False),
-        (torch.bfloat16, [], 2048, 4096, [], False),
-        (torch.bfloat16, ["avx512.bf16"], 256, 4096, ["order"], True),
-        (torch.bfloat16, ["avx512.bf16"], 128, 4096, ["order"], False),
-        (torch.bfloat16, ["avx512.bf16"], 256, 8, [], False),
+        (torch.float32, ["avx2"], 1, 2048, 4096, [], True),
+        (torch.float32, ["avx2"], 16, 2048, 4096, [], False),
+        (torch.float32, [], 16, 2048, 4096, [], True),
+        (torch.float32, [], 1, 2048, 4096, ["order"], False),
+        (torch.float32, [], 1, 2048, 8, [], False),
+        (torch.float32, ["avx512.bf16"], 1, 256, 4096, [], False),
+        (torch.bfloat16, [], 1, 2048, 4096, [], False),
+        (torch.bfloat16, ["avx512.bf16"], 1, 256, 4096, ["order"], True),
+        (torch.bfloat16, ["avx512.bf16"], 16, 256, 4096, ["order"], False),
+        (torch.bfloat16, ["avx512.bf16"], 1, 128, 4096, ["order"], False),
+        (torch.bfloat16, ["avx512.bf16"], 1, 256, 8, [], False),
+        (torch.bfloat16, ["avx512.bf16"], 1, 256, 128, [], True),
+        (torch.bfloat16, ["avx512.bf16"], 16, 256, 128, [], False),
     ],
 )
 def test_the_library_is_preferred_only_for_large_segments(
     monkeypatch: pytest.MonkeyPatch,
     dtype: torch.dtype,
     features: list[str],
+    threads: int,
     width: int,
     rows: int,
     flags: list[str],
     preferred: bool,
 ) -> None:
     monkeypatch.setattr(torch.backends.mkldnn, "is_available", lambda: True)
+    torch.set_num_threads(threads)
     problem = Problem(
         op="segment_outer",
         device=torch.device("cpu"),
@@ -76,6 +83,16 @@ def test_the_library_is_preferred_only_for_large_segments(
         flags=frozenset(flags),
     )
     reasons = list(library.should_not(problem, Device(name="test", features=features)))
+    assert (not reasons) == preferred
+
+
+@pytest.mark.parametrize(("rows", "preferred"), [(1, True), (4096, False)])
+def test_x86_leaves_a_wide_product_to_the_library_only_for_tiny_segments(
+    rows: int, preferred: bool
+) -> None:
+    place = {"op": "segment_matmul", "device": torch.device("cpu"), "dtype": torch.float32}
+    problem = Problem(**place, k=2048, n=2048, rows=16 * rows, segments=16)
+    reasons = list(library.should_not(problem, Device(name="test", features=["avx2"])))
     assert (not reasons) == preferred
 
 
