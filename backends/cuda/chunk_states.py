@@ -1,5 +1,6 @@
 """Launches the pass over each sequence's chunks."""
 
+from collections.abc import Iterator
 from functools import partial
 
 import torch
@@ -10,7 +11,7 @@ from opsdispatch.backends.cuda.compiler import Variant
 from opsdispatch.backends.cuda.runtime import Chip, address, open_gpu
 from opsdispatch.backends.cuda.state_shapes import LaneShape, PassShape
 from opsdispatch.backends.cuda.tiling import VECTOR_BYTES, ceil_div
-from opsdispatch.plugin import Device, Kernel, Problem, Run, Unavailable
+from opsdispatch.plugin import Device, Kernel, Problem, Run
 
 _LAYOUT = "10Qq6i"
 
@@ -25,11 +26,16 @@ def _stage_bytes(shape: PassShape) -> int:
     return shape.operand_bytes + state + VECTOR_BYTES
 
 
-def _pass_shape(problem: Problem, chip: Chip) -> PassShape:
-    for shape in state_shapes.pass_shapes(problem, chip, _chunk(problem)):
+def _fitting_shapes(problem: Problem, chip: Chip) -> Iterator[PassShape]:
+    for shape in state_shapes.pass_shapes(problem, chip, _chunk(problem), movers=4, stages=3):
         if shape.stages * _stage_bytes(shape) <= chip.shared_bytes:
-            return shape
-    raise Unavailable(f"two chunks with K={problem.k} do not fit in shared memory")
+            yield shape
+
+
+def _cannot_on_tensor_cores(problem: Problem, device: Device) -> Iterator[str]:
+    yield from state_shapes.cannot_on_tensor_cores(problem, device)
+    if not any(_fitting_shapes(problem, open_gpu(device.index).chip)):
+        yield f"needs more shared memory for two chunks than {device.name} has"
 
 
 def variant(
@@ -38,9 +44,9 @@ def variant(
     """With its shape, and the shared memory to launch it with."""
     types = state_shapes.type_macros(problem.dtype)
     if not tensor_cores:
-        lanes = state_shapes.lane_shape(problem, chip, most_columns=2)
+        lanes = state_shapes.lane_shape(problem)
         return Variant.of("chunk_states_simt.cu", **types, **state_shapes.macros(lanes)), lanes, 0
-    shape = _pass_shape(problem, chip)
+    shape = next(_fitting_shapes(problem, chip))
     options = {"HAS_EXTRA": int("extra" in problem.flags), "STAGE_BYTES": _stage_bytes(shape)}
     code = Variant.of("chunk_states.cu", **types, **state_shapes.macros(shape), **options)
     return code, shape, shape.stages * _stage_bytes(shape)
@@ -72,7 +78,7 @@ KERNELS = [
         rank=90,
         features=["sm80"],
         dtypes=(torch.bfloat16,),
-        cannot=state_shapes.cannot_on_tensor_cores,
+        cannot=_cannot_on_tensor_cores,
         build=partial(_build, tensor_cores=True),
     ),
     Kernel(

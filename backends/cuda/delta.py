@@ -12,24 +12,28 @@ from opsdispatch.backends.cuda.state_shapes import HALF_BYTES, PATCH, LaneShape,
 from opsdispatch.backends.cuda.tiling import VECTOR_BYTES, WARP_SIZE, ceil_div
 from opsdispatch.plugin import FLOAT_DTYPES, Device, Kernel, Problem, Run
 
-_LAYOUT = "10Qq4iqdif"
-_PREPARE_WARPS = 4
+LAYOUT = "10Qq4iqdif"
+PREPARE_WARPS = 4
+
+# Up to these, an H100 goes token by token in less time than the host needs for a call.
+_FEW_TOKENS = 128
+_FEW_PRODUCTS = 2**27
 
 
-def _variant(source: str, problem: Problem, shape: LaneShape | PassShape, **sizes: int) -> Variant:
+def variant(source: str, problem: Problem, shape: LaneShape | PassShape, **sizes: int) -> Variant:
     macros = state_shapes.type_macros(problem.dtype) | state_shapes.macros(shape)
     return Variant.of(source, **macros, HAS_BETA=int("beta" in problem.flags), **sizes)
 
 
-def recurrent_variant(problem: Problem, chip: Chip) -> tuple[Variant, LaneShape]:
-    shape = state_shapes.lane_shape(problem, chip, most_columns=4)
-    return _variant("delta_recurrent.cu", problem, shape), shape
+def recurrent_variant(problem: Problem) -> tuple[Variant, LaneShape]:
+    shape = state_shapes.lane_shape(problem)
+    return variant("delta_recurrent.cu", problem, shape), shape
 
 
 def _build_recurrent(problem: Problem, device: Device) -> Run:
     gpu, leftover = open_gpu(device.index), problem.leftover
-    code, shape = recurrent_variant(problem, gpu.chip)
-    scan = gpu.function(code, "delta_recurrent", _LAYOUT)
+    code, shape = recurrent_variant(problem)
+    scan = gpu.function(code, "delta_recurrent", LAYOUT)
     strips, threads = ceil_div(problem.n, shape.strip_width), shape.threads
     sizes = problem.heads, problem.k, problem.n, strips
 
@@ -53,29 +57,28 @@ def _build_recurrent(problem: Problem, device: Device) -> Run:
     return run
 
 
-def _prepared_bytes(problem: Problem, chunk: int) -> int:
+def prepared_bytes(problem: Problem, chunk: int) -> int:
     """One or two lower triangles of patches, and two decays a token."""
     bands, triangles = chunk // PATCH, 1 + ("beta" in problem.flags)
     return triangles * bands * (bands + 1) // 2 * PATCH**2 * HALF_BYTES + 2 * chunk * 4
 
 
 def stage_bytes(problem: Problem, shape: PassShape) -> int:
-    return shape.operand_bytes + _prepared_bytes(problem, shape.chunk)
+    return shape.operand_bytes + prepared_bytes(problem, shape.chunk)
 
 
-def _mean_length(problem: Problem) -> float:
+def mean_length(problem: Problem) -> float:
     """To within a factor of two."""
     return problem.rows / max(problem.segments, 1)
 
 
 def _chunked_shape(problem: Problem, chip: Chip) -> PassShape:
-    length = _mean_length(problem)
-    longest = 16 if length <= 32 else 32 if length <= 128 or problem.k > 128 else 64
+    """Short sequences spend their time on the first and last states, so their blocks are small."""
+    is_short = mean_length(problem) <= 32
+    chunk, movers, stages = (16, 1, 2) if is_short else (32, 2, 3)
     return next(
         shape
-        for chunk in (64, 32, 16)
-        if chunk <= longest
-        for shape in state_shapes.pass_shapes(problem, chip, chunk)
+        for shape in state_shapes.pass_shapes(problem, chip, chunk, movers, stages)
         if shape.stages * stage_bytes(problem, shape) <= chip.shared_bytes
     )
 
@@ -84,19 +87,19 @@ def chunked_variant(problem: Problem, chip: Chip) -> tuple[Variant, PassShape]:
     shape = _chunked_shape(problem, chip)
     sizes = {
         "STAGE_BYTES": stage_bytes(problem, shape),
-        "PREPARED_BYTES": _prepared_bytes(problem, shape.chunk),
+        "PREPARED_BYTES": prepared_bytes(problem, shape.chunk),
     }
-    return _variant("delta_chunked.cu", problem, shape, **sizes), shape
+    return variant("delta_chunked.cu", problem, shape, **sizes), shape
 
 
 def _build_chunked(problem: Problem, device: Device) -> Run:
     gpu, leftover = open_gpu(device.index), problem.leftover
     code, shape = chunked_variant(problem, gpu.chip)
-    prepare, scan = (gpu.function(code, name, _LAYOUT) for name in ("delta_prepare", "delta_pass"))
+    prepare, scan = (gpu.function(code, name, LAYOUT) for name in ("delta_prepare", "delta_pass"))
     strips, threads = ceil_div(problem.n, shape.strip_width), shape.threads
     sizes = problem.heads, problem.k, problem.n, strips
     shared_bytes = shape.stages * stage_bytes(problem, shape)
-    prepared_words = _prepared_bytes(problem, shape.chunk) // 8
+    prepared_words = prepared_bytes(problem, shape.chunk) // 8
 
     def run(
         out: Tensor,
@@ -118,15 +121,18 @@ def _build_chunked(problem: Problem, device: Device) -> Run:
         workspace = ptr.new_empty(tasks * prepared_words)
         tensors = map(address, (out, final, q, k, v, g, beta, ptr, initial, workspace))
         arguments = (*tensors, segments, *sizes, tokens, scale, key_heads, leftover)
-        prepare.launch(ceil_div(tasks, _PREPARE_WARPS), _PREPARE_WARPS * WARP_SIZE, 0, arguments)
+        prepare.launch(ceil_div(tasks, PREPARE_WARPS), PREPARE_WARPS * WARP_SIZE, 0, arguments)
         scan.launch(segments * problem.heads * strips, threads, shared_bytes, arguments)
 
     return run
 
 
-def _too_short_for_chunks(problem: Problem, device: Device) -> Iterator[str]:
-    if _mean_length(problem) <= 4:
-        yield "is slower than going token by token on sequences this short"
+def _not_worth_chunks(problem: Problem, device: Device) -> Iterator[str]:
+    products = problem.rows * problem.heads * problem.k * problem.n
+    if mean_length(problem) <= 1:
+        yield "gains nothing on sequences of one token"
+    elif problem.rows <= _FEW_TOKENS and products <= _FEW_PRODUCTS:
+        yield "gains less on so few tokens than its second launch costs"
 
 
 KERNELS = [
@@ -137,7 +143,7 @@ KERNELS = [
         features=["sm80"],
         dtypes=(torch.float16, torch.bfloat16),
         cannot=state_shapes.cannot_on_tensor_cores,
-        should_not=_too_short_for_chunks,
+        should_not=_not_worth_chunks,
         build=_build_chunked,
         fills_leftover=True,
     ),

@@ -45,15 +45,9 @@ def _padded(keys: int, step: int) -> int:
     return ceil_div(max(keys, 1), step) * step
 
 
-def _strips(problem: Problem, strip_width: int) -> int:
-    """Of all states together, at the least."""
-    return max(problem.segments // 2, 1) * problem.heads * ceil_div(problem.n, strip_width)
-
-
 class LaneShape(NamedTuple):
     keys: int
     team: int
-    columns: int
 
     @property
     def threads(self) -> int:
@@ -61,17 +55,12 @@ class LaneShape(NamedTuple):
 
     @property
     def strip_width(self) -> int:
-        return self.threads // self.team * self.columns
+        return self.threads // self.team * 2
 
 
-def lane_shape(problem: Problem, chip: Chip, most_columns: int) -> LaneShape:
-    """More columns a lane save reads of shared memory, but leave fewer blocks."""
+def lane_shape(problem: Problem) -> LaneShape:
     team = 8 if problem.k <= 128 else 16
-    narrow = LaneShape(_padded(problem.k, 4 * team), team, columns=2)
-    wide = narrow._replace(columns=most_columns)
-    is_crowded = _strips(problem, wide.strip_width) >= 2 * chip.multiprocessors
-    fits = problem.dtype != torch.float64 and problem.n > narrow.strip_width
-    return wide if is_crowded and fits else narrow
+    return LaneShape(_padded(problem.k, 4 * team), team)
 
 
 class PassShape(NamedTuple):
@@ -99,13 +88,19 @@ def tile_bytes(rows: int, columns: int) -> int:
     return rows * (columns * HALF_BYTES + VECTOR_BYTES)
 
 
-def pass_shapes(problem: Problem, chip: Chip, chunk: int) -> Iterator[PassShape]:
-    """From the best to the one that needs the least shared memory."""
-    keys = _padded(problem.k, 32)
-    is_narrow = problem.n <= 2 * PATCH or _strips(problem, 2 * PATCH) <= chip.multiprocessors
-    for workers in (2,) if is_narrow else (4, 2):
-        for stages in (4, 3, 2) if is_narrow else (3, 2):
-            yield PassShape(keys, chunk, workers, 2, stages)
+def pass_shapes(
+    problem: Problem, chip: Chip, chunk: int, movers: int, stages: int
+) -> Iterator[PassShape]:
+    """From the best to the one that needs the least shared memory.
+
+    Wide strips fetch the keys less often. Narrow ones are for problems that would leave
+    multiprocessors idle, so their blocks have room for one more stage.
+    """
+    keys, narrow_strips = _padded(problem.k, 32), ceil_div(problem.n, 2 * PATCH)
+    blocks = max(problem.segments // 2, 1) * problem.heads * narrow_strips
+    if narrow_strips > 1 and blocks > chip.multiprocessors:
+        yield from (PassShape(keys, chunk, 4, movers, each) for each in range(stages, 1, -1))
+    yield from (PassShape(keys, chunk, 2, min(movers, 2), n) for n in range(stages + 1, 1, -1))
 
 
 def macros(shape: LaneShape | PassShape) -> dict[str, object]:
@@ -113,10 +108,11 @@ def macros(shape: LaneShape | PassShape) -> dict[str, object]:
 
 
 def run_on_aligned_copies(
-    run: Callable[..., None], outputs: tuple[Tensor, ...], *inputs: object
+    run: Callable[..., None], outputs: tuple[Tensor | None, ...], *inputs: object
 ) -> None:
     """For the rare view that starts between two vector boundaries."""
-    fresh = [torch.empty_like(each) for each in outputs]
+    fresh = [None if each is None else torch.empty_like(each) for each in outputs]
     run(*fresh, *(each.clone() if isinstance(each, Tensor) else each for each in inputs))
     for output, result in zip(outputs, fresh, strict=True):
-        output.copy_(result)
+        if output is not None and result is not None:
+            output.copy_(result)

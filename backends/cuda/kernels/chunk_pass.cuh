@@ -45,9 +45,7 @@ struct WarpState {
 
   INLINE void decay(float factor) {
     UNROLL
-    for (int band = 0; band < kKeyBands; ++band) {
-      bands[band].for_each([&](float& value, int, int) { value *= factor; });
-    }
+    for (int band = 0; band < kKeyBands; ++band) bands[band] = bands[band].times(factor);
   }
 
   // state += transpose(keys) x values, for band `i` of the tokens. `values` comes transposed.

@@ -1,18 +1,19 @@
 // All that a chunk of the gated delta scan can know without the state. One warp takes one head of
 // one chunk, with every matrix in registers.
 //
-// With D[i, j] the decay after token j up to token i, and tril the lower triangle:
-//   scores = scale * tril(D * q k')
-//   solver = inverse(I + beta * tril(D * k k', -1)) * beta'
+// With W[i, j] the decay after token j up to token i, times beta[j], and tril the lower triangle:
+//   scores = scale * tril(W * q k')
+//   solver = inverse(I + tril(W * k k', -1))
 #pragma once
 
 #include "patch.cuh"
 #include "pieces.cuh"
 
 constexpr bool kHasBeta = HAS_BETA;
-constexpr int kChunkShift = kChunk == 64 ? 6 : kChunk == 32 ? 5 : 4;
+constexpr int kChunkShift = kChunk == 32 ? 5 : 4;
 constexpr int kPrepareWarps = 4;
-static_assert(kChunk == 1 << kChunkShift);
+constexpr int kPrepareThreads = kPrepareWarps * kWarpSize;
+static_assert(kChunk == 1 << kChunkShift && kChunk <= kWarpSize);  // a lane for each token
 
 // The number of patch (i, j) in a lower triangle.
 INLINE constexpr int lower(int i, int j) { return i * (i + 1) / 2 + j; }
@@ -20,12 +21,33 @@ constexpr int kLowerPatches = lower(kTokenBands, 0);
 
 struct Prepared {
   Right patches[1 + kHasBeta][kLowerPatches][kWarpSize];  // as each lane will want them
-  float since_start[kChunk], until_end[kChunk];           // the decays
+  float since_start[kChunk], until_end[kChunk];           // the decays; W's last row
 
   INLINE Right& scores(int i, int j) { return patches[0][lower(i, j)][lane_id()]; }
   INLINE Right& solver(int i, int j) { return patches[kHasBeta][lower(i, j)][lane_id()]; }
 };
 static_assert(sizeof(Prepared) == PREPARED_BYTES);
+
+// Where a chunk is, for one head. `task` numbers its place in the workspace.
+struct Task : Piece {
+  int head;
+
+  INLINE Task(const DeltaArguments& a, i64 task)
+      : Piece(find_piece(a.ptr, a.sizes.segments, a.tokens, kChunkShift, task / a.sizes.heads)),
+        head(task % a.sizes.heads) {
+    if (segment == a.sizes.segments) rows = 0;
+  }
+
+  INLINE i64 own_gate(const DeltaArguments& a) const {
+    return (begin + lane_id()) * a.sizes.heads + head;
+  }
+  INLINE float own_g(const DeltaArguments& a) const {
+    return lane_id() < rows ? a.g[own_gate(a)] : 0;
+  }
+  INLINE float own_beta(const DeltaArguments& a) const {
+    return lane_id() >= rows ? 0 : kHasBeta ? a.beta[own_gate(a)] : 1;
+  }
+};
 
 // The running sums of g have twice a float's digits, so a small g after a large one still counts.
 struct alignas(kVectorBytes) Gates {
@@ -38,61 +60,43 @@ struct alignas(kVectorBytes) Gates {
   }
 };
 
-constexpr int kGatesPerLane = ceil_div(kChunk, kWarpSize);
-
-INLINE void sum_gates(Gates& gates, const float (&g)[kGatesPerLane]) {
+// Of the lanes' g, as logarithms to the base 2.
+INLINE float2 running_sum(float g) {
   constexpr float kClearing = -200;  // leaves nothing of any float
   constexpr double kLog2E = 1.4426950408889634;
-  double earlier = 0;
+  double sum = kLog2E * (g < kClearing ? kClearing : g);
   UNROLL
-  for (int i = 0; i < kGatesPerLane; ++i) {
-    double sum = kLog2E * (g[i] < kClearing ? kClearing : g[i]);
+  for (int distance = 1; distance < kChunk; distance *= 2) {
+    const double other = __shfl_up_sync(kAllLanes, sum, distance);
+    if (lane_id() >= distance) sum += other;
+  }
+  return {float(sum), float(sum - float(sum))};
+}
+
+// Adds the lower triangles of first x transpose(right) and, with beta, second x transpose(right).
+INLINE void add_lower_products(Patch (&firsts)[kLowerPatches], Patch (&seconds)[kLowerPatches],
+                               const Slab<kTokenBands>& first, const Slab<kTokenBands>& second,
+                               const Slab<kTokenBands>& right) {
+  UNROLL
+  for (int i = 0; i < kTokenBands; ++i) {
     UNROLL
-    for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      const double other = __shfl_up_sync(kAllLanes, sum, distance);
-      if (lane_id() >= distance) sum += other;
+    for (int j = 0; j <= i; ++j) {
+      firsts[lower(i, j)].add_product(first, i, right, j);
+      if constexpr (kHasBeta) seconds[lower(i, j)].add_product(second, i, right, j);
     }
-    sum += earlier;
-    earlier = __shfl_sync(kAllLanes, sum, kWarpSize - 1);
-    const int token = i * kWarpSize + lane_id();
-    if (token < kChunk) gates.sums[token] = {float(sum), float(sum - float(sum))};
   }
 }
 
-// Adds q k' and k k'. The order of a sum's terms is free, so a lane takes whole vectors as they
-// lie in global memory.
+// Adds q k' and k k'.
 INLINE void add_dot_products(Patch (&scores)[kLowerPatches], Patch (&overlaps)[kLowerPatches],
-                             const T* q, const T* k, i64 pitch, int rows, int keys) {
-  constexpr int kStepsInFlight = 4 / kTokenBands;
+                             const DeltaArguments& a, const Task& task) {
+  constexpr int kStepsInFlight = 4 / kTokenBands;  // 16 vectors a lane
+  const i64 first = a.key_offset(task.begin, task.head);
 #pragma unroll kStepsInFlight
-  for (int left = 0; left < kKeys; left += 4 * kVector) {
-    const int column = left + lane_id() % 4 * kVector;
-    Words queries[2 * kTokenBands], own_keys[2 * kTokenBands];
-    UNROLL
-    for (int i = 0; i < 2 * kTokenBands; ++i) {
-      const int row = 8 * i + lane_id() / 4;
-      const bool is_there = row < rows && column < keys;
-      queries[i] = load_vector_or_zeros(q + row * pitch + column, is_there);
-      own_keys[i] = load_vector_or_zeros(k + row * pitch + column, is_there);
-    }
-    UNROLL
-    for (int w = 0; w < 4; w += 2) {
-      const auto as_left = [&](const Words* x) -> Left {
-        return {{{x[0].at[w], x[1].at[w], x[0].at[w + 1], x[1].at[w + 1]}}};
-      };
-      UNROLL
-      for (int i = 0; i < kTokenBands; ++i) {
-        UNROLL
-        for (int j = 0; j <= i; ++j) {
-          const Words* const x = own_keys + 2 * j;
-          const Right right = {{{x[0].at[w], x[0].at[w + 1], x[1].at[w], x[1].at[w + 1]}}};
-          scores[lower(i, j)].add_product(as_left(queries + 2 * i), right);
-          if constexpr (kHasBeta) {
-            overlaps[lower(i, j)].add_product(as_left(own_keys + 2 * i), right);
-          }
-        }
-      }
-    }
+  for (int left = 0; left < kKeys; left += Slab<1>::kColumns) {
+    const Slab<kTokenBands> q(a.q + first + left, a.key_pitch(), task.rows, a.sizes.keys - left);
+    const Slab<kTokenBands> k(a.k + first + left, a.key_pitch(), task.rows, a.sizes.keys - left);
+    add_lower_products(scores, overlaps, q, k, k);
   }
 }
 
@@ -145,39 +149,27 @@ INLINE void invert(const Patch (&x)[kLowerPatches], Take take) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(kPrepareWarps* kWarpSize)
+extern "C" __global__ void __launch_bounds__(kPrepareThreads, 4)
     delta_prepare(const DeltaArguments a) {
   __shared__ Gates gates_of_warps[kPrepareWarps];
   Gates& gates = gates_of_warps[warp_id()];
-  const i64 task = i64(blockIdx.x) * kPrepareWarps + warp_id(), slot = task / a.sizes.heads;
-  const int head = task - slot * a.sizes.heads;
-  const Piece piece = find_piece(a.ptr, a.sizes.segments, a.tokens, kChunkShift, slot);
-  if (piece.rows <= 0 || piece.segment == a.sizes.segments) return;
-  Prepared& prepared = static_cast<Prepared*>(a.workspace)[task];
+  const i64 number = i64(blockIdx.x) * kPrepareWarps + warp_id();
+  const Task task(a, number);
+  if (task.rows <= 0) return;
+  Prepared& prepared = static_cast<Prepared*>(a.workspace)[number];
 
-  float g[kGatesPerLane] = {}, beta[kGatesPerLane] = {};
-  UNROLL
-  for (int i = 0; i < kGatesPerLane; ++i) {
-    const int token = i * kWarpSize + lane_id();
-    const i64 at = (piece.begin + token) * a.sizes.heads + head;
-    if (token < piece.rows) g[i] = a.g[at], beta[i] = kHasBeta ? a.beta[at] : 1;
-  }
+  const float g = task.own_g(a), beta = task.own_beta(a);
   Patch scores[kLowerPatches], overlaps[kLowerPatches];
-  const i64 first = a.key_offset(piece.begin, head);
-  add_dot_products(scores, overlaps, a.q + first, a.k + first, a.key_pitch(), piece.rows,
-                   a.sizes.keys);
+  add_dot_products(scores, overlaps, a, task);
 
-  sum_gates(gates, g);
+  const int token = lane_id();
+  const float2 sum = running_sum(g);
+  if (token < kChunk) gates.sums[token] = sum, gates.beta[token] = beta;
   __syncwarp();
-  UNROLL
-  for (int i = 0; i < kGatesPerLane; ++i) {
-    if (const int token = i * kWarpSize + lane_id(); token < kChunk) {
-      gates.beta[token] = beta[i];
-      prepared.since_start[token] = gates.since_start(token);
-      prepared.until_end[token] = gates.between(kChunk - 1, token);
-    }
+  if (token < kChunk) {
+    prepared.since_start[token] = gates.since_start(token);
+    prepared.until_end[token] = gates.between(kChunk - 1, token) * beta;
   }
-  __syncwarp();
 
   const float scale = a.scale;
   UNROLL
@@ -187,16 +179,15 @@ extern "C" __global__ void __launch_bounds__(kPrepareWarps* kWarpSize)
       UNROLL
       for (int e = 0; e < 8; ++e) {
         const int row = i * kPatch + Patch::row(e), column = j * kPatch + Patch::column(e);
-        const float decay = j < i || column <= row ? gates.between(row, column) : 0;
-        scores[lower(i, j)].at[e] *= scale * decay;
-        overlaps[lower(i, j)].at[e] *= -gates.beta[row] * decay;
+        const bool is_lower = j < i || column <= row;
+        const float weight = is_lower ? gates.between(row, column) * gates.beta[column] : 0;
+        scores[lower(i, j)].at[e] *= scale * weight;
+        overlaps[lower(i, j)].at[e] *= -weight;
       }
       prepared.scores(i, j) = scores[lower(i, j)].right();
     }
   }
   if constexpr (kHasBeta) {
-    invert(overlaps, [&](int i, int j, const Patch& patch) {
-      prepared.solver(i, j) = patch.times_columns(gates.beta + j * kPatch).right();
-    });
+    invert(overlaps, [&](int i, int j, const Patch& x) { prepared.solver(i, j) = x.right(); });
   }
 }

@@ -1,13 +1,13 @@
 // A strip of a state in registers, for plain arithmetic. A team of kTeam lanes shares the keys of
-// a few columns, and the rows that meet the state pass through shared memory, kRows at a time.
+// two columns, and the rows that meet the state pass through shared memory, kRows at a time.
 #pragma once
 
 #include "matrix_state.cuh"
 
 constexpr int kThreads = 128;
 constexpr int kRows = 8;
-constexpr int kKeys = KEYS;        // padded with zeros
-constexpr int kColumns = COLUMNS;  // of each lane
+constexpr int kKeys = KEYS;  // padded with zeros
+constexpr int kColumns = 2;  // of each lane
 constexpr int kTeam = TEAM;
 constexpr int kTeamsPerWarp = kWarpSize / kTeam;
 constexpr int kStripWidth = kThreads / kTeam * kColumns;

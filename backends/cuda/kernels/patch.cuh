@@ -13,7 +13,38 @@ constexpr int kTokenBands = kChunk / kPatch;
 
 // The operands in half precision. Left has its quarters column by column, and Right row by row.
 struct Left : Words {};
-struct Right : Words {};
+struct Right : Words {
+  INLINE Left left() const { return {{{at[0], at[2], at[1], at[3]}}}; }
+  INLINE Right transposed() const {
+    return {{{transpose_matrix(at[0]), transpose_matrix(at[2]), transpose_matrix(at[1]),
+              transpose_matrix(at[3])}}};
+  }
+};
+
+// 32 columns of Bands x 16 rows, straight from global memory. The order of a sum's terms is free,
+// so a lane takes whole vectors as they lie there.
+template <int Bands>
+struct Slab {
+  static constexpr int kColumns = 4 * kVector;
+  Words vectors[2 * Bands];
+
+  // What is past the `rows` and `columns` reads as zero.
+  INLINE Slab(const T* from, i64 pitch, int rows, int columns) {
+    const int column = lane_id() % 4 * kVector;
+    UNROLL
+    for (int i = 0; i < 2 * Bands; ++i) {
+      const int row = 8 * i + lane_id() / 4;
+      const bool is_there = row < rows && column < columns;
+      vectors[i] = load_vector_or_zeros(from + row * pitch + column, is_there);
+    }
+  }
+
+  INLINE Right patch(int band, int half) const {
+    const Words &top = vectors[2 * band], &bottom = vectors[2 * band + 1];
+    const int w = 2 * half;
+    return {{{top.at[w], top.at[w + 1], bottom.at[w], bottom.at[w + 1]}}};
+  }
+};
 
 struct Patch {
   float at[8] = {};
@@ -38,6 +69,13 @@ struct Patch {
     return scaled;
   }
 
+  INLINE Patch times(float factor) const {
+    Patch scaled;
+    UNROLL
+    for (int i = 0; i < 8; ++i) scaled.at[i] = at[i] * factor;
+    return scaled;
+  }
+
   INLINE Patch plus(float factor, const Patch& other) const {
     Patch sums;
     UNROLL
@@ -53,6 +91,12 @@ struct Patch {
   INLINE void add_product(const Left& left, const Right& right) {
     mma(T(), at, left, right.at[0], right.at[1]);
     mma(T(), at + 4, left, right.at[2], right.at[3]);
+  }
+
+  template <int Down, int Across>
+  INLINE void add_product(const Slab<Down>& left, int i, const Slab<Across>& right, int j) {
+    add_product(left.patch(i, 0).left(), right.patch(j, 0));
+    add_product(left.patch(i, 1).left(), right.patch(j, 1));
   }
 };
 

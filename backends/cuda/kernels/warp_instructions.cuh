@@ -57,6 +57,11 @@ INLINE float2 unpack(__nv_bfloat16, unsigned pair) {
   return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};
 }
 
+INLINE unsigned transpose_matrix(unsigned pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
 // Lane 8 * m + r points to row r of matrix m, here and in the next two.
 INLINE Words load_matrices(const void* row) {
   Words words;
@@ -84,8 +89,7 @@ INLINE void store_matrices_transposed(void* row, const Words& words) {
   UNROLL
   for (int m = 0; m < 4; ++m) {
     const unsigned own_row = __shfl_sync(kAllLanes, shared_address(row), 8 * m + lane_id() / 4);
-    unsigned pair;
-    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(pair) : "r"(words.at[m]));
+    const unsigned pair = transpose_matrix(words.at[m]);
     asm volatile("st.shared.b32 [%0], %1;" ::"r"(own_row + lane_id() % 4 * 4), "r"(pair));
   }
 #endif

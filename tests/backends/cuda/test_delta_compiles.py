@@ -19,7 +19,7 @@ CHIPS = {
 }
 VARIANTS = {
     "chunked": delta.chunked_variant,
-    "recurrent": delta.recurrent_variant,
+    "recurrent": lambda posed, chip: delta.recurrent_variant(posed),
     "tensorop": partial(chunk_states.variant, tensor_cores=True),
     "simt": partial(chunk_states.variant, tensor_cores=False),
 }
@@ -66,9 +66,12 @@ def test_chunks_of_any_head_size_fit_the_least_shared_memory():
         assert shape.stages * delta.stage_bytes(posed, shape) <= chip.shared_bytes
 
 
-@pytest.mark.parametrize(("length", "is_doubted"), [(1, True), (64, False), (8192, False)])
-def test_only_short_sequences_go_token_by_token(length, is_doubted):
+@pytest.mark.parametrize(
+    ("length", "segments", "is_doubted"),
+    [(1, 512, True), (16, 2, True), (16, 512, False), (8192, 2, False)],
+)
+def test_only_single_tokens_and_tiny_calls_go_token_by_token(length, segments, is_doubted):
     chunked, recurrent = delta.KERNELS
-    posed = problem(torch.bfloat16, 128, 128, length, 256, "beta")
+    posed = problem(torch.bfloat16, 128, 128, length, segments, "beta")
     assert chunked.rank > recurrent.rank
     assert bool(list(chunked.should_not(posed, Device(name="any")))) == is_doubted
