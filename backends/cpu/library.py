@@ -20,7 +20,7 @@ DTYPES = (torch.float64, torch.float32, torch.bfloat16)
 _MIN_WIDTH = 1024
 _MIN_SUMMED_ROWS = 256  # in an average segment of an outer product
 _MAX_X86_THREADS = 2  # more divide the C kernels' tasks better than each call of the BLAS
-_MAX_X86_MULTIPLIED_ROWS = 2  # in an average segment of a product, which only streams its weight
+_MAX_AVX512_ROWS = 2  # in an average segment of a product, which only streams its weight
 
 # For bfloat16, measured on a Xeon with AMX. Work is in multiply-adds of an average segment.
 _MIN_BFLOAT16_WIDTH = 64
@@ -44,9 +44,9 @@ def should_not(problem: Problem, device: Device) -> Iterator[str]:
             yield "would copy the rows into order"
         if "avx2" in device.features and threads > _MAX_X86_THREADS:
             yield f"is slower on more than {_MAX_X86_THREADS} threads"
-        is_long = problem.rows > _MAX_X86_MULTIPLIED_ROWS * problem.segments
-        if "avx2" in device.features and is_long and not is_outer:
-            yield f"is slower for segments of over {_MAX_X86_MULTIPLIED_ROWS} rows"
+        is_long = problem.rows > _MAX_AVX512_ROWS * problem.segments
+        if "avx512" in device.features and is_long and not is_outer:
+            yield f"is slower for segments of over {_MAX_AVX512_ROWS} rows"
         width, rows = _MIN_WIDTH, _MIN_SUMMED_ROWS if is_outer else 0
     if min(problem.k, problem.n) < width:
         yield f"is slower for rows under {width} wide"

@@ -87,12 +87,12 @@ def test_the_library_is_preferred_only_for_large_segments(
 
 
 @pytest.mark.parametrize(("rows", "preferred"), [(1, True), (4096, False)])
-def test_x86_leaves_a_wide_product_to_the_library_only_for_tiny_segments(
+def test_avx512_leaves_a_wide_product_to_the_library_only_for_tiny_segments(
     rows: int, preferred: bool
 ) -> None:
     place = {"op": "segment_matmul", "device": torch.device("cpu"), "dtype": torch.float32}
     problem = Problem(**place, k=2048, n=2048, rows=16 * rows, segments=16)
-    reasons = list(library.should_not(problem, Device(name="test", features=["avx2"])))
+    reasons = list(library.should_not(problem, Device(name="test", features=["avx2", "avx512"])))
     assert (not reasons) == preferred
 
 
