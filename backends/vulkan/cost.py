@@ -15,10 +15,21 @@ _LATENCY_SECONDS = 0.6e-3
 _BYTES_PER_SECOND = 10.5e9  # through the staging copies and the bus
 _BYTES_PER_THREAD_SECOND = 5e9  # of a staging copy, and of the CPU's writing a weight gradient
 _CPU_FLOPS_PER_THREAD = 55e9
+_DELTA_SLOWDOWN = 1.4  # of its transfers, beside a product's
 # By whether the GPU is discrete, and whether the tier has matrix units.
 _GPU_FLOPS = {(True, True): 30e12, (True, False): 8e12, (False, True): 1e12, (False, False): 0.1e12}
-_LEAST_CHUNKED_TOKENS = 8
+_STATE_ELEMENTS_AT_ONCE = 32 * 128 * 128  # fewer take an H100 no less time
 _TYPICAL = 0.75  # of a Problem's powers of two
+
+
+def _unless_quicker(
+    cpu: float, flops: float, moved: float, on_matrices: bool, device: Device
+) -> Iterator[str]:
+    is_discrete = probe.adapters()[device.index].kind == "discrete"
+    gpu = _LATENCY_SECONDS + flops / _GPU_FLOPS[is_discrete, on_matrices]
+    gpu += moved / min(_BYTES_PER_SECOND, _BYTES_PER_THREAD_SECOND * torch.get_num_threads())
+    if gpu >= cpu:
+        yield f"would take about {gpu * 1e3:.1f} ms with the transfers, and the CPU {cpu * 1e3:.1f}"
 
 
 def product_should_not(tier: str, problem: Problem, device: Device) -> Iterator[str]:
@@ -30,23 +41,32 @@ def product_should_not(tier: str, problem: Problem, device: Device) -> Iterator[
         cpu += 4 * segments * k * n / _BYTES_PER_THREAD_SECOND
 
     moved = (rows * (k + n) + segments * k * n) * problem.dtype.itemsize
-    is_discrete = probe.adapters()[device.index].kind == "discrete"
-    gpu = _LATENCY_SECONDS + flops / _GPU_FLOPS[is_discrete, tier != "tiled"]
-    gpu += moved / min(_BYTES_PER_SECOND, _BYTES_PER_THREAD_SECOND * threads)
-    if gpu >= cpu:
-        yield f"would take about {gpu * 1e3:.1f} ms with the transfers, and the CPU {cpu * 1e3:.1f}"
+    yield from _unless_quicker(cpu, flops, moved, tier != "tiled", device)
 
 
 def sum_should_not(problem: Problem, device: Device) -> Iterator[str]:
     yield "moving the rows takes longer than adding them on the CPU"
 
 
+def is_too_short_for_chunks(problem: Problem) -> bool:
+    """Chunks take a second dispatch, which counts for less the more states there are."""
+    elements = problem.segments // 2 * problem.heads * problem.k * problem.n
+    least_tokens = 6 + 20 / max(1, elements / _STATE_ELEMENTS_AT_ONCE)
+    return problem.rows < least_tokens * problem.segments
+
+
 def delta_should_not(kernel: str, problem: Problem, device: Device) -> Iterator[str]:
-    tokens, sequences = _TYPICAL * problem.rows, _TYPICAL * problem.segments
-    if kernel != "recurrent" and tokens < _LEAST_CHUNKED_TOKENS * sequences:
+    on_matrices, threads = kernel != "recurrent", torch.get_num_threads()
+    if on_matrices and is_too_short_for_chunks(problem):
         yield "sequences this short are quicker token by token"
-    yield "moving the rows takes longer than scanning them on the CPU"
+    k, n = problem.k, problem.n
+    rows, states = (_TYPICAL * each * problem.heads for each in (problem.rows, problem.segments))
+    flops = 8 * rows * k * n
+    cpu = flops / (_CPU_FLOPS_PER_THREAD * threads)
+    moved = 2 * rows * (k + n) * problem.dtype.itemsize
+    moved += 4 * states * k * n * (2 if "initial" in problem.flags else 1)
+    yield from _unless_quicker(cpu, flops, _DELTA_SLOWDOWN * moved, on_matrices, device)
 
 
 def chunk_states_should_not(problem: Problem, device: Device) -> Iterator[str]:
-    yield "moving a state for each chunk takes longer than computing it on the CPU"
+    yield "would move a state for each chunk, and the rest of the gradient is on the CPU"

@@ -8,9 +8,11 @@ from opsdispatch.backends.vulkan.variant import PLAIN_THREADS, TYPES, Variant, c
 from opsdispatch.plugin import Problem
 
 MAX_DEPTH = 256  # of a state: more rows would not stay in registers
-ENOUGH_GROUPS = 128  # to fill a large GPU; with fewer, the blocks get narrower
-WIDTHS = (128, 64, 32, 16)
-_LEAST_TUNED_WIDTH = 32
+# These were tuned on an H100.
+ENOUGH_GROUPS = 128  # to fill it
+WIDTHS = (64, 32, 16)  # of a block on matrices
+NARROW = 32  # a narrower block is slower, and only for a device that has no room for this
+_HELPED_THREADS = 256  # a narrow block's, of which most only load
 
 
 def _depth(k: int) -> int:
@@ -19,6 +21,11 @@ def _depth(k: int) -> int:
 
 def _common(problem: Problem, adapter: Adapter) -> tuple[int, bool]:
     return TYPES[problem.dtype], adapter.kind != "software"
+
+
+def _groups(problem: Problem, width: int) -> int:
+    """At least."""
+    return problem.segments // 2 * problem.heads * ceil_div(problem.n, width)
 
 
 class Teams(NamedTuple):
@@ -42,7 +49,9 @@ class Teams(NamedTuple):
 
 def teams(problem: Problem, adapter: Adapter) -> Teams:
     depth, subgroup = _depth(problem.k), adapter.subgroup_size
-    team = min(subgroup, 16, depth // 4)
+    # Small teams shuffle less, and large ones make more workgroups and need fewer registers.
+    is_full = _groups(problem, 64) >= 2 * ENOUGH_GROUPS
+    team = min(subgroup, depth // 4, 8 if is_full and depth < MAX_DEPTH else 16)
     threads = max(subgroup, min(PLAIN_THREADS, adapter.max_subgroups * subgroup))
     stage = team
     while stage * (8 * depth + 16 * threads // team + 8) > adapter.shared_bytes:
@@ -86,9 +95,11 @@ class Chunking(NamedTuple):
 def _chunkings(tier: str, problem: Problem, adapter: Adapter) -> Iterator[Chunking]:
     dtype, subgroup, depth = name_of(problem.dtype), adapter.subgroup_size, _depth(problem.k)
     shapes = sorted(adapter.shapes_for("coopmat", dtype), key=lambda it: -it.m * it.n)
-    # Spare subgroups help with the loads, but lavapipe takes any barrier for the whole workgroup's.
-    least_threads = 0 if adapter.kind == "software" else max(PLAIN_THREADS, depth)
     most_threads = min(adapter.max_threads, adapter.max_subgroups * subgroup)
+    needs_help = _groups(problem, NARROW) < 2 * ENOUGH_GROUPS or depth == MAX_DEPTH
+    least_threads = min(_HELPED_THREADS if needs_help else PLAIN_THREADS, most_threads)
+    if adapter.kind == "software":
+        least_threads = 0  # lavapipe needs every subgroup at a subgroup's barrier
     for chunk in (32, 16):
         for _, m, n, k, _ in shapes:
             if n != k or chunk % n or min(2 * chunk, subgroup) % m or (m | n) % 8:
@@ -105,10 +116,8 @@ def _chunkings(tier: str, problem: Problem, adapter: Adapter) -> Iterator[Chunki
 def chunking(tier: str, problem: Problem, adapter: Adapter) -> Chunking | None:
     """The widest block that is more than half used and leaves enough workgroups."""
     fitting = list(_chunkings(tier, problem, adapter))
-    states = problem.segments // 2 * problem.heads
     for each in fitting:
-        is_wide_enough = each.width < 2 * problem.n
-        is_spread = states * ceil_div(problem.n, each.width) >= ENOUGH_GROUPS
-        if each.width <= _LEAST_TUNED_WIDTH or (is_wide_enough and is_spread):
+        is_used = each.width < 2 * problem.n
+        if each.width <= NARROW or (is_used and _groups(problem, each.width) >= ENOUGH_GROUPS):
             return each
-    return fitting[-1] if fitting else None
+    return None

@@ -14,7 +14,9 @@ SUITES = (
     "rgcn",
     "hgt",
     "scan",
+    "delta",
     "vulkan-kernels",
     "vulkan-scans",
+    "vulkan-delta",
     "vulkan-transfers",
 )

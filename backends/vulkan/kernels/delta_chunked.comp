@@ -44,7 +44,17 @@ uvec4 fetched_values[VALUE_LOADS], fetched_tiles[RECORD_LOADS];
 Sums state[DEPTH / SIDE];
 
 #ifdef TIER_COOPMAT2
-FragmentA as_operand(Sums sums) { return FragmentA(sums); }
+FragmentA as_operand(Sums sums) {
+#ifdef MATRIX_BFLOAT16
+  // NVIDIA's conversion cuts off, which would shrink every result. So add half a step first, as a
+  // float, which leaves NaN and infinity alone.
+  EACH(i, sums.length()) {
+    const float power = uintBitsToFloat(floatBitsToUint(sums[i]) & 0xFF800000u);
+    sums[i] = uintBitsToFloat(floatBitsToUint(fma(power, 1.0 / 256, sums[i])) & 0xFFFF0000u);
+  }
+#endif
+  return FragmentA(sums);
+}
 #else
 const uint WIDE_PITCH = SIDE / 4 + 1, NARROW_PITCH = SIDE / VECTOR + 1;
 shared uvec4 wide_fragments[WIDTH * WIDE_PITCH], narrow_fragments[WIDTH * NARROW_PITCH];

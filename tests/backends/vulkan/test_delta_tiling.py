@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import torch
 
-from opsdispatch.backends.vulkan import delta_tiling
+from opsdispatch.backends.vulkan import cost, delta_tiling
 from opsdispatch.backends.vulkan.adapter import Adapter, MatrixShape
 from opsdispatch.plugin import Problem
 
@@ -63,7 +63,16 @@ def test_sums_must_have_the_shape_of_an_operand():
     assert delta_tiling.chunking("coopmat", PROBLEM, card(shape=(16, 8, 16))) is None
 
 
-@pytest.mark.parametrize(("segments", "n", "width"), [(2, 128, 32), (32, 128, 128), (32, 64, 64)])
+@pytest.mark.parametrize(("segments", "n", "width"), [(2, 128, 32), (32, 128, 64), (32, 32, 32)])
 def test_blocks_are_narrow_while_the_states_are_few(segments, n, width):
     problem = dataclasses.replace(PROBLEM, segments=segments, n=n)
     assert delta_tiling.chunking("coopmat2", problem, card()).width == width
+
+
+@pytest.mark.parametrize(
+    ("sequences", "tokens", "is_short"),
+    [(1, 16, True), (1, 32, False), (32, 4, True), (32, 8, False)],
+)
+def test_many_states_go_in_chunks_sooner(sequences, tokens, is_short):
+    problem = dataclasses.replace(PROBLEM, rows=2 * sequences * tokens, segments=2 * sequences)
+    assert cost.is_too_short_for_chunks(problem) == is_short

@@ -1,0 +1,208 @@
+"""The matrix-state scans' conformance cases, whole and in batches, and their choice of kernel."""
+
+import dataclasses
+import importlib
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from opsdispatch import gated_delta_scan
+from opsdispatch.backends.vulkan import delta_tiling, probe, runtime
+from opsdispatch.bench import vulkan_delta, workloads
+from opsdispatch.bench.delta_inputs import Inputs, Shape
+from opsdispatch.bench.settings import Settings
+from opsdispatch.conformance import Status, cases, run_case, targets
+from opsdispatch.dispatch import BackendError, select
+from opsdispatch.dispatch.registry import registry
+from opsdispatch.dispatch.selector import forget_choices
+
+CPU = torch.device("cpu")
+SCAN, CHUNKS = "gated_delta_scan", "chunk_states"
+FEATURES = {"coopmat2": "coopmat2.conversions", "coopmat": "coopmat.f16"}
+
+
+def is_small(case):
+    """These share a pipeline, and lavapipe takes seconds to compile each further one."""
+    return case.k <= 32 and (not hasattr(case, "data") or "beta" in case.flags)
+
+
+@pytest.fixture
+def require_passes(adapter, missing):
+    def check(op, kernel, dtype, is_wanted):
+        if (feature := FEATURES.get(kernel, "subgroup.shuffle")) not in adapter.features:
+            missing(f"{adapter.name} lacks {feature}")
+        needs_bfloat16 = kernel in FEATURES and dtype == torch.bfloat16
+        if needs_bfloat16 and "coopmat.bf16" not in adapter.features:
+            pytest.skip(f"{adapter.name} lacks coopmat.bf16")
+        (target,) = (
+            each
+            for each in targets("vulkan", op)
+            if (each.device.index, each.kernel.name, each.dtype) == (0, kernel, dtype)
+        )
+        results = [run_case(target, case) for case in cases(op) if is_wanted(case)]
+        wrong = [
+            str(result)
+            for result in results
+            if result.status is not (Status.PASSED if result.case.k <= 256 else Status.UNSUPPORTED)
+        ]
+        assert results and not wrong, "\n".join(wrong)
+        return len(results)
+
+    return check
+
+
+@pytest.mark.parametrize(
+    ("op", "kernel", "dtype"),
+    [(SCAN, "recurrent", torch.float32), (CHUNKS, "recurrent", torch.float32)],
+    ids=str,
+)
+def test_kernel_passes_every_case(require_passes, op, kernel, dtype):
+    require_passes(op, kernel, dtype, lambda case: True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_chunks_pass_the_cases(require_passes, adapter, dtype):
+    """On lavapipe, without the three pipelines for long keys and no `beta`."""
+
+    def is_wanted(case):
+        return adapter.kind != "software" or case.k <= 32 or "beta" in case.flags
+
+    require_passes(SCAN, "coopmat2", dtype, is_wanted)
+
+
+@pytest.mark.parametrize(
+    ("op", "kernel", "dtype"),
+    [
+        (SCAN, "recurrent", torch.float16),
+        (SCAN, "recurrent", torch.bfloat16),
+        (SCAN, "coopmat", torch.float16),
+        (SCAN, "coopmat", torch.bfloat16),
+        (CHUNKS, "recurrent", torch.bfloat16),
+    ],
+    ids=str,
+)
+def test_kernel_that_differs_only_in_its_conversions(require_passes, adapter, op, kernel, dtype):
+    require_passes(op, kernel, dtype, lambda case: adapter.kind != "software" or is_small(case))
+
+
+@pytest.fixture
+def spy(monkeypatch):
+    """Gives a list that collects a method's results."""
+
+    def watch(owner, name):
+        results, original = [], getattr(owner, name)
+        monkeypatch.setattr(
+            owner, name, lambda *args, **kw: results.append(original(*args, **kw)) or results[-1]
+        )
+        return results
+
+    return watch
+
+
+BATCHED = [
+    (SCAN, "recurrent", torch.float32),
+    (SCAN, "coopmat", torch.float16),
+    (CHUNKS, "recurrent", torch.float32),
+]
+
+
+@pytest.mark.parametrize("route", ["imported", "staged", "transferred"])
+@pytest.mark.parametrize(("op", "kernel", "dtype"), BATCHED, ids=str)
+def test_states_pass_from_batch_to_batch(
+    require_passes, gpu, pretend, spy, monkeypatch, route, op, kernel, dtype
+):
+    if route == "imported" and "host_import" not in gpu.adapter.features:
+        pytest.skip("the device cannot import host memory")
+    stream = importlib.import_module("opsdispatch.backends.vulkan.stream")
+    pretend(kind="discrete" if route == "transferred" else "integrated", max_groups=3)
+    monkeypatch.setattr(stream, "BATCH_BYTES", 30_000)
+    monkeypatch.setattr(stream, "MIN_IMPORT_BYTES", 1 if route == "imported" else 1 << 40)
+    batches, imports = spy(stream.Batch, "submit"), spy(gpu.memory, "borrow")
+    prefixes = "mixed", "non_finite", "around", "long", "heads-2", "widths-17", "widths-16x17"
+    count = require_passes(
+        op, kernel, dtype, lambda case: case.name.startswith(prefixes) and is_small(case)
+    )
+    assert len(batches) > 3 * 2 * count  # each case runs twice
+    assert any(imports) == (route == "imported")
+
+
+@pytest.mark.parametrize(("op", "kernel", "dtype"), BATCHED, ids=str)
+def test_no_buffer_exceeds_the_limit_of_the_device(
+    require_passes, gpu, pretend, spy, op, kernel, dtype
+):
+    limit = 64 << 10
+    pretend(kind="discrete", max_buffer_bytes=limit)
+    buffers = spy(gpu.memory, "take")
+    require_passes(op, kernel, dtype, lambda case: case.name.startswith(("long", "tiny")))
+    assert {buffer.size for buffer in buffers} == {limit}
+
+
+@pytest.mark.parametrize(
+    ("kernel", "dtype"), [("coopmat2", torch.float16), ("recurrent", torch.float32)], ids=str
+)
+def test_the_wide_blocks_of_many_states(require_passes, spy, monkeypatch, kernel, dtype):
+    monkeypatch.setattr(delta_tiling, "ENOUGH_GROUPS", 1)
+    chosen = spy(delta_tiling, "teams" if kernel == "recurrent" else "chunking")
+    require_passes(SCAN, kernel, dtype, lambda case: case.name == "widths-48x80-beta-initial")
+    assert {each.width for each in chosen} == {64}
+
+
+@pytest.mark.parametrize(
+    ("heads", "k", "n", "reason"),
+    [(1, 257, 1, "at most 256 elements"), (1 << 12, 256, 512, "2,147,483,648 bytes in one buffer")],
+)
+def test_what_is_too_large_is_refused(adapter, heads, k, n, reason):
+    keys, values, g = torch.ones(1, 1, k), torch.ones(1, heads, n), torch.zeros(1, heads)
+    with pytest.raises(BackendError, match=reason):
+        gated_delta_scan(keys, keys, values, g, None, backend="vulkan")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_gradients_stay_on_vulkan(on_vulkan, dtype):
+    operands = Inputs(Shape(1, 150, 2, 12), dtype, CPU).operands
+    leaves = [each.requires_grad_() for each in (*operands, torch.randn(3, 2, 12, 12))]
+
+    def gradients(**options):
+        out, final = gated_delta_scan(*leaves[:5], [0, 9, 9, 150], initial=leaves[5], **options)
+        return torch.autograd.grad(out.float().sum() + final.square().sum(), leaves)
+
+    tolerance = 1e-4 if dtype == torch.float32 else 2e-2
+    torch.testing.assert_close(
+        on_vulkan(gradients), gradients(backend="reference"), rtol=tolerance, atol=tolerance
+    )
+
+
+@pytest.mark.parametrize(
+    ("threads", "dtype", "tokens", "expected"),
+    [
+        (1, torch.float16, 8192, "vulkan/coopmat"),
+        (1, torch.float32, 8192, "vulkan/recurrent"),
+        (1, torch.float16, 1, "cpu/"),
+        (64, torch.float16, 8192, "cpu/"),
+    ],
+    ids=str,
+)
+def test_auto_takes_a_real_gpu_only_where_it_pays(
+    adapter, monkeypatch, request, threads, dtype, tokens, expected
+):
+    monkeypatch.setattr(probe, "adapters", lambda: (dataclasses.replace(adapter, kind="discrete"),))
+    monkeypatch.setitem(registry()._probed, "vulkan", probe.probe())
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    monkeypatch.setattr(runtime, "prepare", lambda *_: None)  # nothing runs
+    request.addfinalizer(forget_choices)
+    forget_choices()
+    like = SimpleNamespace(device=CPU, dtype=dtype)
+    choice = select("auto", SCAN, like, 256, 256, tokens, 1, ("beta",), 32)
+    assert f"{choice.backend}/{choice.kernel}".startswith(expected)
+
+
+def test_the_benchmark_checks_and_times_each_kernel(adapter, monkeypatch):
+    monkeypatch.setattr("opsdispatch.backends.vulkan.stopwatch.WARM_UP_SECONDS", 0.001)
+    shape, settings = Shape(2, 70, 2, 16), Settings(CPU, budget=0.001)
+    rows = vulkan_delta.measure(shape, workloads.FLOAT16, probe.probe()[0], settings).rows
+    assert all(row.timing.median > 0 for row in rows)
+    assert {"vulkan/coopmat", "vulkan/recurrent"} <= {row.kernels[0] for row in rows}
+    rows = vulkan_delta.measure_with_transfers(shape, workloads.FLOAT32, settings).rows
+    assert all(row.timing for row in rows)
+    assert [row.kernels[0].partition("/")[0] for row in rows] == ["cpu", "vulkan", "cpu"]
