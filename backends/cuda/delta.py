@@ -99,7 +99,7 @@ def _build_chunked(problem: Problem, device: Device) -> Run:
     strips, threads = ceil_div(problem.n, shape.strip_width), shape.threads
     sizes = problem.heads, problem.k, problem.n, strips
     shared_bytes = shape.stages * stage_bytes(problem, shape)
-    prepared_words = prepared_bytes(problem, shape.chunk) // 8
+    task_bytes = prepared_bytes(problem, shape.chunk)
 
     def run(
         out: Tensor,
@@ -118,7 +118,7 @@ def _build_chunked(problem: Problem, device: Device) -> Run:
             return state_shapes.run_on_aligned_copies(run, (out, final), *inputs)
         segments, (tokens, key_heads, _) = final.shape[0], k.shape
         tasks = (tokens // shape.chunk + segments) * problem.heads
-        workspace = ptr.new_empty(tasks * prepared_words)
+        workspace = gpu.allocate((tasks * task_bytes,), (1,), torch.uint8)
         tensors = map(address, (out, final, q, k, v, g, beta, ptr, initial, workspace))
         arguments = (*tensors, segments, *sizes, tokens, scale, key_heads, leftover)
         prepare.launch(ceil_div(tasks, PREPARE_WARPS), PREPARE_WARPS * WARP_SIZE, 0, arguments)
