@@ -11,7 +11,7 @@ from torch import Tensor
 from opsdispatch.backends.cuda.compiler import Variant
 from opsdispatch.backends.cuda.runtime import Gpu, address, aligned, checked, open_gpu
 from opsdispatch.backends.cuda.segment_outer import FINISHING_THREADS, finishing_depth
-from opsdispatch.backends.cuda.tiling import ELEMENTS, VECTOR_BYTES, ceil_div
+from opsdispatch.backends.cuda.tiling import ELEMENTS, VECTOR_BYTES, ceil_div, has_short_segments
 from opsdispatch.plugin import Device, Kernel, Problem, Run
 
 _LINE_BYTES = 128
@@ -148,18 +148,24 @@ def count_spans(length: int, shortest: int, tiles: int, multiprocessors: int) ->
 
 def _fetches_by_map(problem: Problem) -> bool:
     """The copy engine spares the threads, but where memory is the limit they are the faster."""
-    return "order" not in problem.flags and max(problem.k, problem.n) > 256
+    return "order" not in problem.flags and problem.k * problem.n * problem.dtype.itemsize > 2**19
+
+
+def _keeps_pace(problem: Problem, tiles: int) -> bool:
+    """Looking up an order slows a block in the same way."""
+    return tiles > 1 and "order" not in problem.flags
 
 
 def _build_outer(problem: Problem, device: Device) -> Run:
     gpu, tiles, k, n = open_gpu(device.index), _OUTER_TILES, problem.k, problem.n
     multiply, finish = (
-        gpu.function(outer_variant(problem), name, "128s128s7Q2q3iI?", overlaps=True)
+        gpu.function(outer_variant(problem), name, "128s128s7Q2q3iI2?", overlaps=True)
         for name in ("multiply", "finish")
     )
     depth = _LINE_BYTES // problem.dtype.itemsize
     by_map = _fetches_by_map(problem)
     count = ceil_div(k, tiles.height) * ceil_div(n, tiles.width)
+    keeps_pace = _keeps_pace(problem, count) and not by_map
     # In rows: a tile's outputs, and the half step that an average segment leaves empty.
     gap = tiles.height * tiles.width // (tiles.height + tiles.width) + depth // 2
     threads, shared_bytes = tiles.threads(1 + (problem.dtype == torch.float32)), tiles.shared_bytes
@@ -181,7 +187,7 @@ def _build_outer(problem: Problem, device: Device) -> Run:
             _map(gpu, inputs, (1, rows, k), depth, rounds=False) if by_map else b"",
             _map(gpu, grads, (1, rows, n), depth, rounds=False) if by_map else b"",
             *map(address, (target, sums, inputs, grads, ptr, order, partials)),
-            *(ceil_div(length, spans), gap, segments, k, n, count, by_map),
+            *(ceil_div(length, spans), gap, segments, k, n, count, by_map, keeps_pace),
         )
         multiply.launch(spans * count, threads, shared_bytes, values)
         if spans > 1:
@@ -207,8 +213,8 @@ def _cannot(problem: Problem, device: Device) -> Iterator[str]:
 def _should_not(problem: Problem, device: Device) -> Iterator[str]:
     """By sweeps on an H100. Below these sizes `tensorop` runs at the speed of memory."""
     is_tf32, is_outer = problem.dtype == torch.float32, problem.op == "segment_outer"
-    is_short = problem.rows < 128 * problem.segments
-    narrowest = 64 if is_tf32 and not (is_outer or is_short) else 128
+    is_short = has_short_segments(problem)
+    narrowest = 64 if (is_tf32 or is_outer) and not is_short else 128
     if problem.n <= narrowest or problem.k <= 64:
         yield "has tiles that are too wide for these rows"
     elif is_tf32 and is_outer and is_short and max(problem.k, problem.n) <= 256:

@@ -64,7 +64,7 @@ def _build(problem: Problem, device: Device) -> Run:
     shared_bytes = block.threads * block.items * size * (1 + gated)
     node_words = columns * (1 + gated) * sum_dtype(problem.dtype).itemsize // 4
     shape = width, problem.heads, columns, groups_per_warp
-    lead = _LEAD_BYTES // (shared_bytes * strips)
+    lead = _LEAD_BYTES // (shared_bytes * strips * (1 + gated))
     radix_bits = _radix_bits(groups_per_warp)
     options = (
         lead,

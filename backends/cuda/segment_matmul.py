@@ -6,7 +6,15 @@ from torch import Tensor
 
 from opsdispatch.backends.cuda.compiler import Variant
 from opsdispatch.backends.cuda.runtime import Chip, address, open_gpu
-from opsdispatch.backends.cuda.tiling import SIMT_SHAPE, Shape, Tiling, ceil_div, is_thin, math_for
+from opsdispatch.backends.cuda.tiling import (
+    SIMT_SHAPE,
+    Shape,
+    Tiling,
+    ceil_div,
+    has_short_segments,
+    is_thin,
+    math_for,
+)
 from opsdispatch.plugin import Device, Problem, Run
 
 _MAX_BLOCK_ROWS = 512
@@ -77,6 +85,8 @@ def _shape(problem: Problem, math: str) -> Shape:
         return Shape(128, 32, 16, 32, 32, stages=3, min_blocks=4)
     if problem.n <= 64:
         return Shape(64, 64, 32, 32, 32, stages=3, min_blocks=4)
+    if has_short_segments(problem):
+        return Shape(32, 128, 32, 32, 32, stages=3, min_blocks=3)
     return Shape(128, 128, 32, 64, 64, stages=2, min_blocks=2)
 
 

@@ -63,13 +63,23 @@ def count_tiles(k: int, n: int, shape: Shape) -> int:
     return max(ceil_div(k, shape.height), 1) * ceil_div(n, shape.width)
 
 
+def _shortest_piece(problem: Problem) -> int:
+    """Long enough for its partial sum to be cheap beside its products."""
+    is_slow = problem.dtype == torch.float32 and "tf32" not in problem.flags
+    return max(_MIN_PIECE_ROWS, min(problem.k, problem.n) * (1 if is_slow else 4))
+
+
 def piece_shift(problem: Problem, shape: Shape, chip: Chip) -> int:
-    """Enough pieces to fill the chip, each long enough for its partial sum to be cheap."""
+    """Enough pieces to fill the chip."""
     wanted = problem.rows * count_tiles(problem.k, problem.n, shape)
     wanted //= chip.multiprocessors * shape.min_blocks
-    is_slow = problem.dtype == torch.float32 and "tf32" not in problem.flags
-    shortest = max(_MIN_PIECE_ROWS, min(problem.k, problem.n) * (1 if is_slow else 4))
-    return max(min(wanted, _MAX_PIECE_ROWS), shortest).bit_length() - 1
+    return max(min(wanted, _MAX_PIECE_ROWS), _shortest_piece(problem)).bit_length() - 1
+
+
+def even_length(rows: int, segments: int, at_once: int) -> int:
+    """For few segments, a length of piece that leaves no last wave of blocks nearly empty."""
+    waves = ceil_div(rows // _MAX_PIECE_ROWS + segments + 1, at_once)
+    return ceil_div(rows, waves * at_once - segments)
 
 
 def build(problem: Problem, device: Device, tensor_cores: bool) -> Run:
@@ -80,7 +90,10 @@ def build(problem: Problem, device: Device, tensor_cores: bool) -> Run:
     )
     k, n, shape = problem.k, problem.n, tiling.shape
     tiles = count_tiles(k, n, shape)
-    shift = piece_shift(problem, shape, gpu.chip)
+    usual = 1 << piece_shift(problem, shape, gpu.chip)
+    at_once = gpu.chip.multiprocessors * shape.min_blocks // tiles
+    is_large = problem.rows >= 2 * at_once * _shortest_piece(problem)
+    fits_waves = is_large and 4 * problem.segments <= at_once
     threads, shared, sum_dtype = shape.threads, shared_bytes(tiling), tiling.sum_dtype
 
     def run(
@@ -92,11 +105,12 @@ def build(problem: Problem, device: Device, tensor_cores: bool) -> Run:
         order: Tensor | None,
     ) -> None:
         rows, segments = inputs.shape[0], out.shape[0]
-        crossings = rows >> shift
-        size = 2 * crossings * (k + 1) * n
+        length = even_length(rows, segments, at_once) if fits_waves else usual
+        crossings = rows // length
+        size = (crossings + min(segments, crossings)) * (k + 1) * n
         partials = gpu.allocate((size,), (1,), sum_dtype) if size else None
         tensors = map(address, (out, sums, inputs, grads, ptr, order, partials))
-        values = (*tensors, rows, segments, k, n, shift)
+        values = (*tensors, rows, segments, k, n, length)
         multiply.launch((crossings + segments) * tiles, threads, shared, values)
         if crossings:
             depth = finishing_depth(crossings, gpu.chip)

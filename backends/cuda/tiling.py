@@ -77,6 +77,10 @@ def math_for(problem: Problem, tensor_cores: bool) -> str:
     return "kSplit" if exact else "kTensorOp"
 
 
+def has_short_segments(problem: Problem) -> bool:
+    return problem.rows < 128 * problem.segments
+
+
 def is_thin(problem: Problem, math: str) -> bool:
     return math == "kSplit" and problem.n <= 8
 

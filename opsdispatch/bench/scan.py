@@ -21,7 +21,7 @@ DENSE = (
     Shape("linear_scan", 8, 8192, 1024),
     Shape("linear_scan", 1, 262_144, 128),
 )
-SKEWED_ELEMENTS = 2**25
+SKEWED_ELEMENTS = 2**24
 SKEWED_WIDTHS = 1, 3, 64
 ACCURACY_ELEMENTS = 10**8
 

@@ -45,6 +45,8 @@ def segment_matmul(
     if not is_tracing():
         check_plan("segment_matmul", offsets, None, rows, other.shape[0])
     offsets = safe_ptr("segment_matmul:ptr", ptr, offsets, inputs, rows)
+    if known and is_plain_vector(offsets, known.segments + 1, known.device):
+        return known.apply(inputs, other, bias, offsets, None)
     out: Tensor = product(inputs, other, bias, offsets, None, request)
     return out
 

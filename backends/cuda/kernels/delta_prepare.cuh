@@ -33,7 +33,8 @@ struct Task : Piece {
   int head;
 
   INLINE Task(const DeltaArguments& a, i64 task)
-      : Piece(find_piece(a.ptr, a.sizes.segments, a.tokens, kChunkShift, task / a.sizes.heads)),
+      : Piece(find_piece(a.ptr, a.sizes.segments, a.tokens, PowerOfTwo{kChunkShift},
+                         task / a.sizes.heads)),
         head(task % a.sizes.heads) {
     if (segment == a.sizes.segments) rows = 0;
   }

@@ -26,13 +26,13 @@ struct Arguments {
   // Calls visit(segment, first position, rows, first column) for each of this block's tiles.
   template <class Visit>
   INLINE void for_each_tile(Visit visit) const {
-    constexpr int kShift = kHeight == 64 ? 6 : 7;
+    constexpr PowerOfTwo kLength = {kHeight == 64 ? 6 : 7};
     const unsigned across = ceil_div(n, kWidth);
     for (u64 turn = blockIdx.x; turn < u64(runs) * across; turn += gridDim.x) {
       const unsigned first = turn / across * run_length;
       const int left = turn % across * kWidth;
       for (unsigned slot = first; slot < first + run_length; ++slot) {
-        const Piece piece = find_piece(ptr, segments, rows, kShift, slot);
+        const Piece piece = find_piece(ptr, segments, rows, kLength, slot);
         if (piece.rows > 0) visit(int(piece.segment), int(piece.begin), piece.rows, left);
       }
     }
@@ -59,7 +59,7 @@ INLINE void fetch_tiles(const Arguments& a, Ring ring) {
       });
     }
   });
-  ring.finish_filling();
+  ring.await_own_copies();
 }
 
 INLINE void multiply_tiles(const Arguments& a, Ring ring, int warp) {

@@ -23,7 +23,7 @@ struct Arguments {
   i64 span, gap;
   int segments, k, n;
   unsigned tiles;
-  bool has_maps;
+  bool has_maps, keeps_pace;
 
   INLINE i64 start_of(i64 segment) const { return ptr[segment] + segment * gap; }
   INLINE T* out_of(i64 segment) const { return out + segment * k * n; }
@@ -60,6 +60,9 @@ INLINE void fetch_tiles(const Arguments& a, Ring ring) {
       if (a.order && threadIdx.x < kDepth && kOrderAhead + int(threadIdx.x) < end - first) {
         prefetch_to_l2(a.order + first + kOrderAhead + threadIdx.x);
       }
+      // Blocks that read the same rows must stay close, or the L2 cache loses those rows between
+      // them. With one step under way, the block behind gains on the other by its cache hits.
+      if (a.keeps_pace) ring.await_own_copies();
       const Positions<kDepth> positions(a.order, first, end - first, a.has_maps);
       ring.fill([&] {
         InputTile::fetch(ring.left(), ring.full(), a.input_map, a.inputs, a.k, positions, top);
@@ -67,7 +70,7 @@ INLINE void fetch_tiles(const Arguments& a, Ring ring) {
       });
     }
   });
-  ring.finish_filling();
+  ring.await_own_copies();
 }
 
 // A warp transposes a box of 32 x 32 floats in place. Each lane takes two squares of 4 x 4, along

@@ -192,6 +192,6 @@ struct Ring {
     advance();
   }
 
-  // A thread must outlive its copies' arrivals.
-  static INLINE void finish_filling() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+  // A thread that fills must call this before it ends.
+  static INLINE void await_own_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 };

@@ -1,9 +1,8 @@
-// Cuts the segments into pieces of at most 2^shift rows, and finds a block's piece from `ptr`
+// Cuts the segments into pieces of at most `length` rows, and finds a block's piece from `ptr`
 // alone.
 //
-// Segment s owns the slots from (ptr[s] >> shift) + s up to the next segment's. That is always
-// enough for its pieces, wastes at most one slot, and needs no prefix sum and no word from the
-// host.
+// Segment s owns the slots from ptr[s] / length + s up to the next segment's. That is always enough
+// for its pieces, wastes at most one slot, and needs no prefix sum and no word from the host.
 #pragma once
 
 #include "common.cuh"
@@ -16,14 +15,22 @@ struct Piece {
   int rows;  // 0 or less for a spare slot
 };
 
+// A length that is cheap to divide by.
+struct PowerOfTwo {
+  int shift;
+  INLINE explicit operator i64() const { return 1LL << shift; }
+  friend INLINE i64 operator/(i64 count, PowerOfTwo length) { return count >> length.shift; }
+};
+
 // The leftover positions, from ptr[segments] up to `rows`, count as one more segment.
-INLINE Piece find_piece(const i64* ptr, i64 segments, i64 rows, int shift, i64 slot) {
+template <class Length>
+INLINE Piece find_piece(const i64* ptr, i64 segments, i64 rows, Length length, i64 slot) {
   Piece piece;
-  piece.segment = find_last(segments + 1, [&](i64 s) { return (ptr[s] >> shift) + s <= slot; });
+  piece.segment = find_last(segments + 1, [&](i64 s) { return ptr[s] / length + s <= slot; });
   piece.segment_begin = ptr[piece.segment];
   piece.segment_end = piece.segment < segments ? ptr[piece.segment + 1] : rows;
-  piece.index = slot - piece.segment - (piece.segment_begin >> shift);
-  piece.begin = piece.segment_begin + (piece.index << shift);
-  piece.rows = min(piece.segment_end - piece.begin, 1LL << shift);
+  piece.index = slot - piece.segment - piece.segment_begin / length;
+  piece.begin = piece.segment_begin + piece.index * i64(length);
+  piece.rows = min(piece.segment_end - piece.begin, i64(length));
   return piece;
 }

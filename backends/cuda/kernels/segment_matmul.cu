@@ -17,7 +17,8 @@ struct Arguments {
 extern "C" __global__ __launch_bounds__(kThreads, MIN_BLOCKS) void multiply(const Arguments a) {
   take_turn();
   const unsigned across = ceil_div(a.n, kWidth);
-  const Piece piece = find_piece(a.ptr, a.segments, a.rows, a.shift, blockIdx.x / across);
+  const Piece piece =
+      find_piece(a.ptr, a.segments, a.rows, PowerOfTwo{a.shift}, blockIdx.x / across);
   if (piece.rows <= 0) return;
   const BlockProduct block = {
       a.out,

@@ -5,6 +5,7 @@ import logging
 import os
 import shutil
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -37,9 +38,11 @@ HOPPER = Chip(132, 227 * 1024)
 def problems(tensor_cores):
     dtypes = FLOAT_DTYPES[1:] if tensor_cores else FLOAT_DTYPES
     flag_sets = [(), ("tf32",), ("transposed",), ("tf32", "transposed")]
-    for dtype, k, n, flags in itertools.product(dtypes, WIDTHS, WIDTHS, flag_sets):
-        device = torch.device("cuda")
-        yield Problem(op="", device=device, dtype=dtype, k=k, n=n, flags=frozenset(flags))
+    anything = Problem(op="", device=torch.device("cuda"), dtype=dtypes[0], segments=2)
+    for dtype, k, n, flags, rows in itertools.product(
+        dtypes, WIDTHS, WIDTHS, flag_sets, (2, 2**20)
+    ):
+        yield replace(anything, dtype=dtype, k=k, n=n, rows=rows, flags=frozenset(flags))
 
 
 def variants(tensor_cores):

@@ -38,3 +38,11 @@ def test_kernel_passes(target):
             case = kind(f"{k}x{n}-{on}", sizes, k, n, on, leftover=300)
             result = run_case(target, case)
             assert result.status is Status.PASSED, str(result)
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=str)
+def test_few_long_segments_are_cut_evenly(target):
+    kind, flag_sets = KINDS[target.op]
+    case = kind("few", (300_001, 0, 900, 250_000), 16, 8, flag_sets[-1], leftover=5)
+    result = run_case(target, case)
+    assert result.status is Status.PASSED, str(result)
