@@ -152,7 +152,7 @@ class _Search:
 
     def choose(self) -> Choice:
         for entry in parse(self.request):
-            able = sorted(self._candidates(entry), key=lambda c: (bool(c.doubts), -c.kernel.rank))
+            able = sorted(self._candidates(entry), key=lambda c: (len(c.doubts), -c.kernel.rank))
             for place, candidate in enumerate(able):
                 if run := self._build(candidate):
                     return self._settle(candidate, run, able[place + 1 :])

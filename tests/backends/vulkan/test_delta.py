@@ -197,6 +197,12 @@ def test_auto_takes_a_real_gpu_only_where_it_pays(
     assert f"{choice.backend}/{choice.kernel}".startswith(expected)
 
 
+@pytest.mark.parametrize(("tokens", "kernel"), [(1, "recurrent"), (512, "coopmat")])
+def test_the_length_decides_even_where_the_cpu_would_be_quicker(adapter, tokens, kernel):
+    like = SimpleNamespace(device=CPU, dtype=torch.float16)
+    assert select("vulkan", SCAN, like, 16, 16, tokens, 1, ("beta",)).kernel.startswith(kernel)
+
+
 def test_the_benchmark_checks_and_times_each_kernel(adapter, monkeypatch):
     monkeypatch.setattr("opsdispatch.backends.vulkan.stopwatch.WARM_UP_SECONDS", 0.001)
     shape, settings = Shape(2, 70, 2, 16), Settings(CPU, budget=0.001)
