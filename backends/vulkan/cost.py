@@ -1,7 +1,7 @@
 """Estimates whether a call is quicker on the GPU, transfers included, than on the CPU.
 
 The latency, the transfer rate and the CPU's rates are fitted to `make bench ARGS=vulkan-transfers`
-on an H100 beside 16 threads of a Xeon. The GPUs' rates are cautious guesses for each class.
+on an H100 beside 1 and 16 threads of a Xeon. The GPUs' rates are cautious guesses for each class.
 """
 
 from collections.abc import Iterator
@@ -13,8 +13,10 @@ from opsdispatch.plugin import Device, Problem
 
 _LATENCY_SECONDS = 0.6e-3
 _BYTES_PER_SECOND = 10.5e9  # through the staging copies and the bus
-_BYTES_PER_THREAD_SECOND = 5e9  # of a staging copy, and of the CPU's writing a weight gradient
-_CPU_FLOPS_PER_THREAD = 55e9
+_BYTES_PER_THREAD_SECOND = 2.5e9  # of a staging copy
+_PRODUCT_FLOPS, _THREAD_POWER = 100e9, 0.8  # of one thread, and how that grows with their number
+_AMX_GAIN = 2.5
+_DELTA_FLOPS_PER_THREAD = 55e9
 _DELTA_SLOWDOWN = 1.4  # of its transfers, beside a product's
 # By whether the GPU is discrete, and whether the tier has matrix units.
 _GPU_FLOPS = {(True, True): 30e12, (True, False): 8e12, (False, True): 1e12, (False, False): 0.1e12}
@@ -36,10 +38,9 @@ def product_should_not(tier: str, problem: Problem, device: Device) -> Iterator[
     k, n, threads = problem.k, problem.n, torch.get_num_threads()
     rows, segments = _TYPICAL * problem.rows, _TYPICAL * problem.segments
     flops = 2 * rows * k * n
-    cpu = flops / (_CPU_FLOPS_PER_THREAD * threads)
-    if problem.op == "segment_outer":
-        cpu += 4 * segments * k * n / _BYTES_PER_THREAD_SECOND
-
+    cpu = flops / (_PRODUCT_FLOPS * threads**_THREAD_POWER)
+    if problem.dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported():
+        cpu /= _AMX_GAIN
     moved = (rows * (k + n) + segments * k * n) * problem.dtype.itemsize
     yield from _unless_quicker(cpu, flops, moved, tier != "tiled", device)
 
@@ -62,7 +63,7 @@ def delta_should_not(kernel: str, problem: Problem, device: Device) -> Iterator[
     k, n = problem.k, problem.n
     rows, states = (_TYPICAL * each * problem.heads for each in (problem.rows, problem.segments))
     flops = 8 * rows * k * n
-    cpu = flops / (_CPU_FLOPS_PER_THREAD * threads)
+    cpu = flops / (_DELTA_FLOPS_PER_THREAD * threads)
     moved = 2 * rows * (k + n) * problem.dtype.itemsize
     moved += 4 * states * k * n * (2 if "initial" in problem.flags else 1)
     yield from _unless_quicker(cpu, flops, _DELTA_SLOWDOWN * moved, on_matrices, device)

@@ -84,7 +84,18 @@ void store_via_shared(Block result, Results tile) {
   barrier();
 }
 
+#ifdef MATRIX_BFLOAT16
+// NVIDIA's conversion cuts off, which would shrink every result. NaN and infinity stay as they are.
+float round_at(const in uint row, const in uint column, const in float sum) {
+  const float half_step = uintBitsToFloat(floatBitsToUint(sum) & 0xFF800000u) / 256;
+  return uintBitsToFloat(floatBitsToUint(sum + half_step) & 0xFFFF0000u);
+}
+#endif
+
 void store(Block result, bool is_partial, Sums sums) {
+#ifdef MATRIX_BFLOAT16
+  if (!is_partial) coopMatPerElementNV(sums, sums, round_at);
+#endif
   if (is_partial) {
     STORE(Partials, sums, result)
   } else if (VIA_SHARED) {

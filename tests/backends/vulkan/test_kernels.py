@@ -54,6 +54,20 @@ def test_kernel_passes_every_case(target, op, kernel, dtype):
     require_passes(target(op, kernel, dtype), cases(op))
 
 
+@pytest.mark.parametrize(("kernel", "dtype"), [tier for tier in TIERS if tier[1] != "float32"])
+def test_results_are_rounded_and_not_cut_off(target, kernel, dtype):
+    dtype = target("segment_matmul", kernel, dtype).dtype
+    x, grad = torch.rand(2, 256, 64).to(dtype)
+    weight = torch.rand(1, 64, 64).to(dtype).requires_grad_()
+    out = segment_matmul(x, None, weight, backend=f"vulkan/{kernel}")
+    pairs = [
+        (out, x.double() @ weight.double()),
+        (*torch.autograd.grad(out, weight, grad), x.T.double() @ grad.double()),
+    ]
+    for got, exact in pairs:
+        assert (got / exact - 1).mean().abs() < torch.finfo(dtype).eps / 20
+
+
 @pytest.fixture
 def stream(adapter):
     """The module, which only imports where there is a loader."""

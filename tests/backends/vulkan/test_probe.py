@@ -216,7 +216,8 @@ def test_tiled_fits_the_least_that_vulkan_guarantees(monkeypatch):
     [
         ("discrete", 16, 1 << 16, torch.float32, 512),
         ("discrete", 16, 1 << 16, torch.float16, 256),
-        ("discrete", 1, 1 << 16, torch.float32, 64),
+        ("discrete", 1, 1 << 16, torch.float32, 256),
+        ("discrete", 1, 1 << 16, torch.float16, 128),
         ("discrete", 16, 1 << 7, torch.float32, None),
         ("integrated", 4, 1 << 16, torch.float32, None),
     ],
@@ -248,7 +249,7 @@ def test_auto_sends_a_large_product_to_a_real_gpu_and_keeps_a_small_one(gpu, mon
     forget_choices()
 
     def chosen(rows):
-        x, weight = torch.ones(rows, 256), torch.ones(1, 256, 256)
+        x, weight = torch.ones(rows, 512), torch.ones(1, 512, 512)
         return explain(segment_matmul, x, [0, rows], weight)[0].backend
 
-    assert [chosen(10), chosen(3000)] == ["cpu", "vulkan"]
+    assert [chosen(10), chosen(1000)] == ["cpu", "vulkan"]
