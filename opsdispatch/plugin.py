@@ -54,6 +54,12 @@ in no segment, and the core fills their rows of the output (see `Kernel.fills_le
     The bits are the same on every run. As in `scan`, `ptr[-1]` may fall short of T on a device
     other than the host: then all of `out` and `final` is leftover.
 
+`gated_delta_gradients(d_q, d_k, d_v, d_g, d_beta, d_initial, *operands, d_out, d_final, scale)`
+    That scan's first derivatives, for its `operands` from `q` to `initial`, and its `Problem`.
+    `d_q` and `d_k` are `[T, Hv, K]`. `d_beta` is None if `beta` is, and `d_final` may be None. The
+    kernel must fill leftover outputs itself. It is optional, and the reference has none: unless the
+    backend that ran the scan can run it, the core builds the derivatives on `chunk_states`.
+
 `chunk_states(states, updates, final, reads, writes, values, decay, extra, ptr, initial)`
     The sequential part of that scan's derivatives. `ptr` cuts N chunks into sequences, and always
     ends at N. For each head, `S` starts and ends as above, and each chunk `c` in turn (from the
@@ -121,6 +127,7 @@ PRIMITIVES = (
     "scan",
     "linear_scan",
     "gated_delta_scan",
+    "gated_delta_gradients",
     "chunk_states",
     "check_ptr",
     "check_index",

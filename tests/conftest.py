@@ -16,6 +16,7 @@ from opsdispatch.ops import (
     bounds,
     chunk_states,
     delta,
+    delta_fused,
     direct,
     gather,
     grouped,
@@ -67,7 +68,7 @@ def _requiring_native_backend(device, monkeypatch):
         return record(choice)
 
     # Unlike `explain`, this hears other threads too.
-    for module in products, direct, gather, grouped, recurrences, delta, chunk_states:
+    for module in products, direct, gather, grouped, recurrences, delta, delta_fused, chunk_states:
         monkeypatch.setattr(module, "record", listen)
     yield device
     here = [choice for choice in choices if choice.problem.device == device]

@@ -7,6 +7,7 @@ import torch
 from opsdispatch.backends.cuda import (
     chunk_states,
     delta,
+    delta_gradients,
     gather,
     grouped,
     hopper,
@@ -47,7 +48,7 @@ def opsdispatch_backends() -> list[Backend]:
         for op, build in _PRODUCTS.items()
         for name, rank, feature, dtypes in _TIERS
     ]
-    kernels += delta.KERNELS + chunk_states.KERNELS
+    kernels += delta.KERNELS + delta_gradients.KERNELS + chunk_states.KERNELS
     return [
         Backend(
             name="cuda",

@@ -64,6 +64,38 @@ def gated_delta_scan(
     )
 
 
+@torch.enable_grad()
+def gated_delta_gradients(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor | None,
+    ptr: Tensor,
+    initial: Tensor | None,
+    d_out: Tensor,
+    d_final: Tensor | None,
+    scale: float,
+) -> tuple[Tensor, ...]:
+    """Of `q` and `k` for each value head, `v`, `g`, `beta` if there is one, and the first state."""
+    q, k = (x.repeat_interleave(v.shape[1] // x.shape[1], 1) for x in (q, k))
+    first = _first_states(initial, ptr, v.shape[1], k.shape[2], v.shape[2])
+    given = (x for x in (q, k, v, g, beta, first) if x is not None)
+    leaves = [x.to(torch.float64, copy=True).requires_grad_() for x in given]
+    q, k, v, g, *rates, states = leaves
+    total = states.new_zeros(())
+    for active, t in _steps(ptr):
+        state, key, update = states[active] * g[t, :, None, None].exp(), k[t, :, :, None], v[t]
+        if rates:
+            update = rates[0][t, :, None] * (update - (key * state).sum(2))
+        state = state + key * update[:, :, None]
+        states = states.index_copy(0, active, state)
+        total = total + scale * ((q[t, :, :, None] * state).sum(2) * d_out[t]).sum()
+    if d_final is not None:
+        total = total + (states * d_final).sum()
+    return torch.autograd.grad(total, leaves)
+
+
 def chunk_states(
     reads: Tensor,
     writes: Tensor,

@@ -93,10 +93,16 @@ def _select(
     return choice
 
 
-def new_memo() -> dict[Any, Any]:
-    """A place to keep choices in, which is emptied when they no longer hold."""
-    _memos.append({})
-    return _memos[-1]
+class Memo(dict[Any, Any]):
+    """A bounded place to keep choices in, which is emptied when they no longer hold."""
+
+    def __init__(self) -> None:
+        _memos.append(self)
+
+    def keep(self, key: Any, value: Any) -> None:
+        if len(self) >= _CACHED_CHOICES:
+            self.clear()
+        self[key] = value
 
 
 def _clear_choices() -> None:

@@ -3,10 +3,25 @@
 import torch
 from torch import Tensor
 
+from opsdispatch.ops.operator import is_plain_eager
+
+_WIDEST = torch.complex128
+
 
 def _chunk_size(tokens: int, sequences: int) -> int:
     """A chunk costs a state, and a sequence up to a chunk of padding."""
     return 64 if tokens >= 128 * sequences else 32 if tokens >= 32 * sequences else 16
+
+
+def _take(x: Tensor, *index: Tensor | slice) -> Tensor:
+    """`x[index]`. Its time goes by the number of elements, so whole rows move as the widest."""
+    is_followed = torch.is_grad_enabled() or not is_plain_eager(x)
+    if x.dim() > len(index) and (x.is_cuda or x.is_cpu) and not is_followed:
+        x = x.contiguous()
+        offsets = x.data_ptr() | (x.shape[-1] | int(x.storage_offset())) * x.itemsize
+        if offsets % _WIDEST.itemsize == 0:
+            return x.view(_WIDEST)[index].view(x.dtype)
+    return x[index]
 
 
 class Chunks:
@@ -18,40 +33,30 @@ class Chunks:
     """
 
     def __init__(self, ptr: Tensor, tokens: int, heads: int) -> None:
-        sequences, self._device, self._heads = ptr.shape[0] - 1, ptr.device, heads
+        sequences, self._heads = ptr.shape[0] - 1, torch.arange(heads, device=ptr.device)[:, None]
         self.size = size = _chunk_size(tokens, sequences)
         count = (tokens + sequences * (size - 1)) // size
-        bounds = self._range(sequences + 1)
-        self.ptr = ((ptr + bounds * (size - 1)) // size).masked_fill(bounds == sequences, count)
+        bounds = torch.arange(sequences + 1, device=ptr.device)
+        self.ptr = (ptr.add(bounds, alpha=size - 1) // size).masked_fill(bounds == sequences, count)
         """Each sequence's first chunk."""
-        shifts = self.ptr * size - ptr
+        shifts = ptr.sub(self.ptr, alpha=size)
 
-        owners = torch.searchsorted(self.ptr[1:], self._range(count), right=True)[:, None, None]
-        rows = self._range(count * size).view(count, 1, size) - shifts[owners]
-        ends = ptr[1:][owners]
-        self.is_token = (rows < ends).expand(count, heads, size).flatten(0, 1)
-        self._rows = rows.minimum(ends - 1).clamp(min=0)
-        self._sources = self._sources_among(heads)
+        slots = torch.arange(count * size, device=ptr.device)
+        owners = torch.searchsorted(self.ptr[1:], slots[:count], right=True).view(count, 1, 1)
+        rows, lasts = slots.view(count, 1, size) + shifts[owners], ptr[1:][owners] - 1
+        self.is_token = (rows <= lasts).expand(count, heads, size).flatten(0, 1)
+        self._rows = rows.minimum(lasts).clamp(min=0)
 
         # After a bad `ptr` the tokens have no sequence, and land in the last one's padding.
-        positions = self._range(tokens)
-        places = positions + shifts[torch.searchsorted(ptr[1:-1], positions, right=True)]
-        firsts = places + places // size * (size * (heads - 1))
-        self._places = (firsts[:, None] + self._range(heads) * size).flatten()
-
-    def _range(self, end: int) -> Tensor:
-        return torch.arange(end, device=self._device)
-
-    def _sources_among(self, heads: int) -> Tensor:
-        own = self._range(self._heads) // (self._heads // heads)
-        return (self._rows * heads + own[:, None]).flatten()
+        positions = slots[:tokens]
+        places = positions - shifts[torch.searchsorted(ptr[1:-1], positions, right=True)]
+        self._places = places // size, slice(None), places % size
 
     def cut(self, x: Tensor) -> Tensor:
         """If `x` has fewer heads, each serves a group."""
-        heads, rest = x.shape[1], x.shape[2:]
-        sources = self._sources if heads == self._heads else self._sources_among(heads)
-        rows = x.reshape(x.shape[0] * heads, *rest).index_select(0, sources)
-        return rows.view(*self.is_token.shape, *rest)
+        group = self._heads.shape[0] // x.shape[1]
+        heads = self._heads // group if group > 1 else self._heads
+        return self.as_batch(_take(x, self._rows, heads))
 
     def cut_with_zeros(self, x: Tensor) -> Tensor:
         """For `[tokens, heads]`, with zeros as padding."""
@@ -59,7 +64,7 @@ class Chunks:
 
     def by_head(self, x: Tensor) -> Tensor:
         """`[chunks, heads, ...]`."""
-        return x.reshape(self._rows.shape[0], self._heads, *x.shape[1:])
+        return x.reshape(self._rows.shape[0], self._heads.shape[0], *x.shape[1:])
 
     def as_batch(self, x: Tensor) -> Tensor:
         """Undoes `by_head`."""
@@ -68,7 +73,7 @@ class Chunks:
     def join(self, x: Tensor, like: Tensor) -> Tensor:
         """The tokens' rows in the shape and dtype of `like`, summed over any group of heads."""
         tokens, heads, *rest = like.shape
-        rows = x.reshape(x.shape[0] * self.size, *rest).index_select(0, self._places)
-        if heads != self._heads:
-            rows = rows.view(tokens, heads, self._heads // heads, *rest).sum(2)
-        return rows.view(like.shape).to(like.dtype)
+        rows = _take(self.by_head(x), *self._places)
+        if heads != rows.shape[1]:
+            rows = rows.reshape(tokens, heads, rows.shape[1] // heads, *rest).sum(2)
+        return rows.to(like.dtype)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.jit._trace import is_tracing
 
-from opsdispatch.dispatch import record, requested_backend, select
-from opsdispatch.ops import arguments, bounds
+from opsdispatch.dispatch import record, requested_backend
+from opsdispatch.ops import arguments
 from opsdispatch.ops.arguments import Integers
 from opsdispatch.ops.delta_derivatives import (
     ARGUMENTS,
@@ -16,9 +16,9 @@ from opsdispatch.ops.delta_derivatives import (
     actual_scale,
     leftover_value,
 )
+from opsdispatch.ops.delta_fused import scan_choice
 from opsdispatch.ops.operator import define
 from opsdispatch.ops.plans import require_plan_tensors
-from opsdispatch.ops.products import precision_flags
 from opsdispatch.ops.segments import Segments, read_ptr, safe_ptr
 from opsdispatch.plugin import sum_dtype
 
@@ -147,17 +147,9 @@ def _shapes(q: Tensor, k: Tensor, v: Tensor, g: Tensor, *rest: Any) -> tuple[Ten
 
 
 def _run(*args: Any) -> tuple[Tensor, Tensor]:
-    q, k, v, g, beta, initial, ptr, scale, backend = args
+    q, k, v, g, beta, initial, ptr, scale, _ = args
     require_plan_tensors(v, ptr)
-    tokens, heads, width = v.shape
-    options = {
-        "beta": beta is not None,
-        "initial": initial is not None,
-        "zero_leftover": bounds.mode() == "warn",
-    }
-    flags = *filter(options.get, options), *precision_flags(v)
-    sizes = k.shape[2], width, tokens, ptr.shape[0] - 1
-    choice = record(select(backend, _NAME, v, *sizes, flags, heads))
+    tokens, choice = v.shape[0], record(scan_choice(args))
     out, final = _shapes(*args)
     if out.numel() and final.numel() and not (out.is_cpu and ptr[-1] != tokens):
         operands = (None if x is None else x.contiguous() for x in (q, k, v, g, beta, ptr, initial))

@@ -26,6 +26,7 @@ from torch.nn.functional import pad
 from opsdispatch.ops import bounds
 from opsdispatch.ops.chunk_states import chunk_states
 from opsdispatch.ops.chunks import Chunks
+from opsdispatch.ops.delta_fused import fused_choice, fused_gradients
 from opsdispatch.ops.operator import Args, Needs, define, is_plain_eager
 from opsdispatch.plugin import sum_dtype
 
@@ -63,19 +64,11 @@ def _sums_between(x: Tensor) -> Tensor:
 
 
 def _unit_lower_inverse(lower: Tensor) -> Tensor:
-    """Of `I + lower.tril(-1)`. Each round joins the diagonal blocks in pairs.
-
-    Every step is part of the inverse itself, whereas a series in powers of `lower` can be enormous.
-    """
-    size = lower.shape[1]
-    index, shifts = (torch.arange(n, device=lower.device) for n in (size, size.bit_length() - 1))
-    blocks = index >> shifts[:, None]
-    rows, columns = blocks[:, :, None], blocks[:, None]
-    corners = -((rows == columns + 1) & (columns % 2 == 0)).to(lower.dtype)
-    inverse = torch.addcmul((index[:, None] == index).to(lower.dtype), lower, corners[0])
-    for corner in corners[1:]:
-        inverse = torch.baddbmm(inverse, inverse @ (lower * corner), inverse)
-    return inverse
+    """Of `I + lower.tril(-1)`."""
+    wide = lower.to(sum_dtype(lower.dtype))
+    identity = torch.eye(wide.shape[1], dtype=wide.dtype, device=wide.device)
+    inverse: Tensor = torch.linalg.solve_triangular(wide, identity, upper=False, unitriangular=True)
+    return inverse.to(lower.dtype)
 
 
 class _Chunked:
@@ -85,7 +78,7 @@ class _Chunked:
         q, k, v, g, beta, initial, ptr, scale, self._backend = args
         self.chunks = chunks = Chunks(ptr, v.shape[0], v.shape[1])
         self.dtype = dtype = operand_dtype(v)
-        self._is_empty = (ptr[1:] == ptr[:-1])[:, None, None, None]
+        self._ptr: Tensor = ptr
         self._is_bad = ptr[-1] != v.shape[0]
         padding = g.new_zeros(()).masked_fill(self._is_bad, leftover_value())
         self.scales = torch.where(chunks.is_token, actual_scale(scale, k), padding)[..., None]
@@ -106,11 +99,15 @@ class _Chunked:
         if beta is None:
             self.reads = torch.zeros_like(self.k)
         else:
-            self.overlaps = self.k @ self.k.mT
+            self.overlaps = self.k.bmm(self.k.mT)
             self.solver = _unit_lower_inverse(self.overlaps * self.weights)
-            self.reads = (self.solver * -self.since_start.mT) @ self.k
-            values = self.solver @ values
+            self.recaller = self.solver * -self.since_start.mT
+            self.reads, values = self.recaller.bmm(self.k), self.solver.bmm(values)
         self.states, self.errors, _ = self.carry(values, None, initial, False)
+
+    @property
+    def _is_empty(self) -> Tensor:
+        return (self._ptr[1:] == self._ptr[:-1])[:, None, None, None]
 
     def cut(self, x: Tensor) -> Tensor:
         return self.chunks.cut(x).to(self.dtype)
@@ -137,38 +134,45 @@ class _Chunked:
 
 
 class _Gradients:
-    """Sums what each use of the state adds to the gradients of `k`, `g` and `beta`."""
+    """Sums what each use of the state adds to the gradients of `g` and `beta`."""
 
     def __init__(self, scan: _Chunked, d_after: Tensor, wide: torch.dtype) -> None:
         """Starts with the state after each chunk, whose gradient is `d_after`."""
         self._scan, self._wide = scan, wide
-        d_writes = scan.errors @ d_after.mT
-        self.k = d_writes * scan.until_end
-        self._by_last = self._dot(d_writes, scan.k) * scan.between[:, -1]
-        self._by_chunk = (scan.states * d_after).sum((1, 2), dtype=wide) * scan.decay
-        self._by_start: Tensor | int = 0
+        self._d_writes = scan.errors.bmm(d_after.mT)
+        self._by_last = self._dot(self._d_writes, scan.k) * scan.between[:, -1]
+        before, after = (each.reshape(each.shape[0], 1, -1) for each in (scan.states, d_after))
+        self._by_chunk = torch.bmm(before, after.mT).view(-1) * scan.decay
+        self._by_start: Tensor | None = None
         self._by_pair: Tensor | None = None
 
     def _dot(self, left: Tensor, right: Tensor) -> Tensor:
         return (left * right).sum(-1, dtype=self._wide)
 
     def add_read(
-        self, x: Tensor, scores: Tensor, grad: Tensor, since_start: Tensor, between: Tensor
-    ) -> Tensor:
-        """`grad` is that of `read(x)`, and `scores` is `x @ k.T`. Returns the gradient of `x`."""
-        scan, earlier = self._scan, self._by_pair
-        d_x = (grad @ scan.states.mT) * since_start
-        self._by_start = self._by_start + self._dot(d_x, x)
-        d_scores = (grad @ scan.errors.mT) * between
-        self._by_pair = d_scores * scores if earlier is None else earlier.addcmul(d_scores, scores)
+        self, x: Tensor, scores: Tensor, grad: Tensor, decayed: Tensor, between: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the gradients of `x` and of `scores`, which is `x @ k.T`.
+
+        `grad` is that of `read(x)`, and `decayed` is `since_start * grad`.
+        """
+        scan, start, pair = self._scan, self._by_start, self._by_pair
+        d_x = decayed.bmm(scan.states.mT)
+        self._by_start = self._dot(d_x, x) if start is None else start + self._dot(d_x, x)
+        d_scores = grad.bmm(scan.errors.mT) * between
+        self._by_pair = d_scores * scores if pair is None else pair.addcmul(d_scores, scores)
         d_scores = d_scores * scan.rates
-        self.k = _add_product(self.k, d_scores.mT, x)
-        return _add_product(d_x, d_scores, scan.k)
+        return _add_product(d_x, d_scores, scan.k), d_scores
+
+    def plus_writes(self, d_k: Tensor | None) -> Tensor:
+        """Adds what `k` does to the state after the chunk."""
+        d_writes, until_end = self._d_writes, self._scan.until_end
+        return d_writes * until_end if d_k is None else d_k.addcmul(d_writes, until_end)
 
     def g_and_beta(self) -> tuple[Tensor, Tensor]:
         """`g[t]` is in the decay of each pair `j < t <= i`, where `j` may be the chunk's start."""
         by_pair, rates = self._by_pair, self._scan.rates
-        assert by_pair is not None and isinstance(self._by_start, Tensor)
+        assert by_pair is not None and self._by_start is not None
         is_before = by_pair.new_ones(by_pair.shape[1:]).triu(1)
         d_g = ((by_pair * rates) @ is_before).tril().sum(1, dtype=self._wide)
         d_g = d_g + self._by_start.flip(1).cumsum(1).flip(1) + self._by_chunk[:, None]
@@ -180,19 +184,20 @@ def _gradients(args: Args, needs_grad: Needs, d_out: Any, d_final: Any) -> Args:
     scan = _Chunked(args)
     d_out = torch.zeros_like(scan.errors) if d_out is None else scan.cut(d_out)
     d_out = d_out * scan.scales.to(scan.dtype)
-    scores = scan.q @ scan.k.mT
+    scores, decayed = scan.q.bmm(scan.k.mT), d_out * scan.since_start
     d_after, d_v, d_initial = scan.carry(
-        (scores * scan.weights).mT @ d_out, (scan.q * scan.since_start).mT @ d_out, d_final, True
+        (scores * scan.weights).mT.bmm(d_out), scan.q.mT.bmm(decayed), d_final, True
     )
     sums = _Gradients(scan, d_after, args[3].dtype)
     del d_after  # as large as all the states
-    d_q = sums.add_read(scan.q, scores, d_out, scan.since_start, scan.between)
+    d_q, d_scores = sums.add_read(scan.q, scores, d_out, decayed, scan.between)
+    d_k = None
     if scan.solver is not None:
-        d_v = scan.solver.mT @ d_v
-        negated = -scan.since_start, -scan.between.tril(-1)
-        d_k = sums.add_read(scan.k, scan.overlaps, d_v, *negated)
-        sums.k = sums.k + d_k
-    chunked = zip((d_q, sums.k, d_v, *sums.g_and_beta()), args, needs_grad, strict=False)
+        d_v, decayed = scan.solver.mT.bmm(d_v), scan.recaller.mT.bmm(d_v)
+        d_k, d_overlaps = sums.add_read(scan.k, scan.overlaps, d_v, decayed, -scan.between.tril(-1))
+        d_k = _add_product(d_k, d_overlaps.mT, scan.k)
+    d_k = _add_product(sums.plus_writes(d_k), d_scores.mT, scan.q)
+    chunked = zip((d_q, d_k, d_v, *sums.g_and_beta()), args, needs_grad, strict=False)
     return [
         *(scan.chunks.join(grad, x) if is_needed else None for grad, x, is_needed in chunked),
         scan.at_the_far_end(d_initial, d_final) if needs_grad[5] else None,
@@ -201,7 +206,11 @@ def _gradients(args: Args, needs_grad: Needs, d_out: Any, d_final: Any) -> Args:
 
 def _needed_gradients(d_out: Any, d_final: Any, needs_grad: Needs, *args: Any) -> list[Tensor]:
     with _without_autocast():
-        grads = _gradients(args, needs_grad, d_out, d_final)
+        if choice := fused_choice(args, d_out, d_final):
+            scale = actual_scale(args[7], args[1])
+            grads: Args = fused_gradients(choice, args, needs_grad, d_out, d_final, scale)
+        else:
+            grads = _gradients(args, needs_grad, d_out, d_final)
     return [grad.contiguous() for grad in grads if grad is not None]
 
 

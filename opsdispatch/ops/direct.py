@@ -18,9 +18,7 @@ from opsdispatch.ops import bounds, products
 from opsdispatch.ops.operator import is_plain, is_undisturbed
 from opsdispatch.plugin import Run
 
-_MAX_REMEMBERED = 1024
-
-_remembered: dict[tuple[Any, ...], "Product | None"] = selector.new_memo()
+_remembered = selector.Memo()
 _is_autocasting = torch._C._is_any_autocast_enabled
 
 
@@ -57,15 +55,15 @@ def find(
     )
     bounds.report_pending()
     try:
-        return _remembered[traits]
+        found: Product | None = _remembered[traits]
+        return found
     except KeyError:
-        products.check_operands(function, inputs, other, bias)
+        pass
+    products.check_operands(function, inputs, other, bias)
     is_dense = (other.is_contiguous() or other.mT.is_contiguous()) and (not of_bias or of_bias[3])
     takes = is_dense and inputs.is_floating_point() and inputs.numel() and other.numel()
     found = Product(inputs, other, bias, ordered, request) if takes else None
-    if len(_remembered) >= _MAX_REMEMBERED:
-        _remembered.clear()
-    _remembered[traits] = found
+    _remembered.keep(traits, found)
     return found
 
 

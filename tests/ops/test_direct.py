@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from opsdispatch import Segments, explain, segment_matmul, typed_matmul
+from opsdispatch.dispatch import selector
 from opsdispatch.ops import direct
 
 
@@ -70,7 +71,7 @@ def test_environment_is_read_at_every_call(example, monkeypatch):
 
 
 def test_memory_is_bounded(monkeypatch):
-    monkeypatch.setattr(direct, "_MAX_REMEMBERED", 3)
+    monkeypatch.setattr(selector, "_CACHED_CHOICES", 3)
     for width in range(100, 108):
         segment_matmul(torch.ones(1, width), torch.tensor([0, 1]), torch.ones(1, width, 1))
         assert 1 <= len(direct._remembered) <= 3

@@ -148,7 +148,11 @@ def test_gradients_with_the_operands_of_a_gpu(device, monkeypatch, dtype, spread
     monkeypatch.setattr(delta_derivatives, "operand_dtype", lambda v: v.dtype)
     given = problem((300, 70), dtype, (1, 1), (32, 32))
     given["k"] = normalize(given["k"][:1] + spread * given["k"], dim=2)
-    assert [each.problem.dtype for each in explain(check, given, device)] == [dtype] * 3
+    ran = explain(check, given, device)
+    assert {each.problem.dtype for each in ran} == {dtype}
+    is_fused = device.type == "cuda" and dtype == torch.bfloat16
+    backward = ["gated_delta_gradients"] if is_fused else ["chunk_states"] * 2
+    assert [each.op for each in ran] == ["gated_delta_scan", *backward]
 
 
 @pytest.mark.parametrize("widths", [(1, 1), (3, 70), (256, 256)], ids=str)

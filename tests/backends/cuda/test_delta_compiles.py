@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 
-from opsdispatch.backends.cuda import chunk_states, delta
+from opsdispatch.backends.cuda import chunk_states, delta, delta_gradients
 from opsdispatch.backends.cuda.compiler import compile_variant
 from opsdispatch.backends.cuda.runtime import Chip
 from opsdispatch.plugin import Device, Problem
@@ -20,6 +20,7 @@ CHIPS = {
 VARIANTS = {
     "chunked": delta.chunked_variant,
     "recurrent": lambda posed, chip: delta.recurrent_variant(posed),
+    "gradients": delta_gradients.variant,
     "tensorop": partial(chunk_states.variant, tensor_cores=True),
     "simt": partial(chunk_states.variant, tensor_cores=False),
 }
@@ -44,6 +45,8 @@ def problem(dtype, k, n, length, segments=2, flags=""):
         ("recurrent", "sm_75", problem(torch.float16, 90, 33, 64, flags="beta")),
         ("recurrent", "sm_86", problem(torch.float32, 256, 256, 2, 512)),
         ("recurrent", "sm_90", problem(torch.float64, 256, 256, 2, 512, "beta")),
+        ("gradients", "sm_90", problem(torch.bfloat16, 128, 128, 512, 32, "beta")),
+        ("gradients", "sm_86", problem(torch.bfloat16, 256, 40, 512)),
         ("tensorop", "sm_90", problem(torch.bfloat16, 128, 128, 8, 32, "chunk64 extra")),
         ("tensorop", "sm_86", problem(torch.bfloat16, 24, 8, 8, flags="chunk16")),
         ("simt", "sm_75", problem(torch.bfloat16, 17, 33, 8, flags="chunk32")),

@@ -19,6 +19,7 @@ import opsdispatch as od
 SIZES = [0, 1, 130, 0, 700, 65, 0]
 KERNELS = (
     "multiply|finish|_sums|dot_rows|scan|mark_starts|check_ptr|_index|spoil|_keys|_bins|_offsets"
+    "|clear|delta_|chunk_states"
 )
 
 
@@ -51,12 +52,26 @@ def sums_and_scans(dtype, ptr, index):
         od.linear_scan(a, b, ptr, initial=initial, reverse=reverse, dim=1)
 
 
+def delta_scans(dtype, ptr):
+    rows, wide = sum(SIZES), torch.promote_types(dtype, torch.float32)
+    for keys, width in (5, 3), (32, 40):
+        q, k, v = (
+            values(dtype, rows, 1, keys),
+            values(dtype, rows, 1, keys),
+            values(dtype, rows, 2, width),
+        )
+        initial = values(wide, len(SIZES), 2, keys, width)
+        g, beta = -values(wide, rows, 2).abs(), values(wide, rows, 2).sigmoid()
+        train(*od.gated_delta_scan(q, k / keys, v, g, beta, ptr, initial=initial))
+
+
 def exercise(dtype, backend):
     ptr = torch.tensor([0, *itertools.accumulate(SIZES)], device="cuda")
     types = torch.randint(len(SIZES), (sum(SIZES),), device="cuda")
     for offsets, keys in [(ptr, types), (ptr * 1000 - 5, (types - 3) * 1000)]:
         products(dtype, backend, offsets, keys)
         sums_and_scans(dtype, offsets, keys)
+        delta_scans(dtype, offsets)
     for count in 50, 5000:
         od.Segments.from_types(torch.randint(-1, count + 1, (20_000,), device="cuda"), count)
     torch.cuda.synchronize()
