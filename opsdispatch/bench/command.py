@@ -61,8 +61,15 @@ def _measured(arguments: argparse.Namespace) -> tuple[Record, list[Record]]:
     if arguments.threads:
         torch.set_num_threads(arguments.threads)
     runs = list(_settings(arguments))
-    if not runs:
-        raise SystemExit(f"no tensors here suit --backend {', '.join(arguments.backend)}")
+    taken = {each for one in runs for each in (one.backend, *one.other_backends)}
+    if left_out := [each for each in arguments.backend or () if each not in taken]:
+        message = (
+            f"no tensors here suit --backend {', '.join(left_out)}: "
+            "see --device, and `opsdispatch info` for what is available"
+        )
+        if not runs:
+            raise SystemExit(message)
+        print(message, file=sys.stderr)
     machine = results.machine([settings.device for settings in runs])
     writer = results.Writer(arguments.json, machine)
     print(f"{report.machine_line(machine)}\n{report.LEGEND}", flush=True)

@@ -133,3 +133,8 @@ def test_other_commands_do_not_load_the_benchmark():
     loaded = done.stdout.decode().splitlines()[-1].split()
     heavy = "opsdispatch.bench.", "torch_geometric", "matplotlib"
     assert not [name for name in loaded if name.startswith(heavy)]
+
+
+def test_a_backend_that_is_left_out_is_named(capsys):
+    assert bench("forward", "--backend", "cpu", "--backend", "cuda", *SMALL) == 0
+    assert "no tensors here suit --backend cuda:" in capsys.readouterr().err
