@@ -15,7 +15,9 @@ from opsdispatch.dispatch import BackendError
 from opsdispatch.dispatch.registry import registry
 from opsdispatch.dispatch.request import parse
 from opsdispatch.ops import bounds
-from opsdispatch.plugin import API_VERSION, Backend, Unavailable, cache_dir
+from opsdispatch.plugin import API_VERSION, PRIMITIVES, Backend, Unavailable, cache_dir
+
+_OP_WIDTH = max(map(len, PRIMITIVES))
 
 
 def add_to(parser: argparse.ArgumentParser) -> None:
@@ -111,6 +113,6 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
         for kernel in sorted(backend["kernels"], key=lambda kernel: -kernel["rank"]):
             needs = "" if kernel["usable"] else f" (needs {', '.join(kernel['features'])})"
             by_op.setdefault(kernel["op"], []).append(kernel["name"] + needs)
-        yield from (f"  {op:16}{', '.join(names)}" for op, names in by_op.items())
+        yield from (f"  {op:{_OP_WIDTH}}  {', '.join(names)}" for op, names in by_op.items())
     for name, cause in report["failed_plugins"].items():
         yield f"\nplugin {name}: not loaded: {cause}"

@@ -20,3 +20,10 @@ def test_text_shows_what_is_wrong(capsys, monkeypatch):
     assert "reference: available" in text
     assert "error: OPSDISPATCH_BACKEND: unknown backend 'cdua'" in text
     assert "plugin broken: not loaded: ImportError: gone" in text
+
+
+def test_text_keeps_every_op_apart_from_its_kernels(capsys):
+    assert main(["info"]) == 0
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()]
+    for kernel in registry().backends["reference"].kernels:
+        assert [kernel.op, kernel.name] in rows
