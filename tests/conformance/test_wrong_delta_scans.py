@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from opsdispatch.conformance import Status, cases, run_case
+from opsdispatch.conformance import Status, cases, delta_oracle, run_case
 from opsdispatch.reference.delta import build_chunk_states, gated_delta_scan
 
 
@@ -172,3 +172,18 @@ def test_the_rounding_of_matrix_cores_is_allowed(dtype, target_of):
     target = replace(target_of("gated_delta_scan", run=chunked), dtype=dtype)
     results = [run_case(target, case) for case in cases(target.op) if len(case.sizes) < 100]
     assert [str(each) for each in results if each.status is not Status.PASSED] == []
+
+
+@pytest.mark.parametrize("wrong", [None, "d_q", "d_k", "d_v", "d_g", "d_beta", "d_initial"])
+def test_a_bfloat16_gradient_that_is_a_fifth_too_small_is_caught(wrong, target_of):
+    def gradients(*args):
+        names = "d_q", "d_k", "d_v", "d_g", "d_beta", "d_initial"
+        with torch.enable_grad():
+            grads = delta_oracle.gated_delta_gradients(*args[6:])
+        for name, output, grad in zip(names, args[:6], grads, strict=True):
+            output.copy_(0.8 * grad if name == wrong else grad)
+
+    target = target_of("gated_delta_gradients", run=gradients)
+    result = outcome(target, torch.bfloat16, "no_decay-16x32-beta-initial")
+    assert result.status is (Status.FAILED if wrong else Status.PASSED), result.detail
+    assert not wrong or result.detail.startswith(f"{wrong}[")

@@ -126,6 +126,10 @@ def test_one_sequence_without_decay(device, length):
     check({**given, "g": torch.zeros_like(given["g"])}, device)
 
 
+def test_a_long_sequence_in_a_form_that_matrix_cores_take(device):
+    check(problem([8193], torch.bfloat16, (1, 1), (8, 8)), device)
+
+
 @with_and_without_beta
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_decay_whose_inverse_overflows(device, dtype, absent):
