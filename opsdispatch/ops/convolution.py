@@ -81,8 +81,12 @@ class Convolution(torch.autograd.Function):
             links = gather.Links(pairs.far_ptr, pairs.far_pairs)
             share = pairs.far_share if mean else None
             d_x = add(d_pairs, share, None, d_pairs.shape[0], backend, *links)
-        d_weight = d_weights[:-1] if for_weight else None
-        d_root, d_bias = d_weights[-1] if for_root else None, d_biases[-1] if for_bias else None
+        d_weight, d_root = d_weights[:-1] if for_weight else None, d_weights[-1]
+        if d_weight is not None and weight.is_leaf and product is products.run_product:
+            d_weight = d_weight.data  # or autograd would take a write to one for a write to both
+        else:  # nor may the root's gradient keep all the others alive
+            d_root = d_root.clone()
+        d_root, d_bias = d_root if for_root else None, d_biases[-1] if for_bias else None
         return d_x, d_weight, d_root, d_bias, None, None, None
 
 

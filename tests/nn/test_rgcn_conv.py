@@ -293,3 +293,24 @@ def test_id_out_of_range_is_named():
     layer = opsdispatch.nn.RGCNConv(10, 4, 3, root_weight=False)
     with pytest.raises(ValueError, match=r"x\[7\] is 10, .* less than 10"):
         layer(torch.arange(10) + 3, torch.tensor([[0], [1]]), torch.tensor([0]))
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_write_to_one_gradient_leaves_the_others_usable(device, twins, graph, create_graph):
+    layer = twins("RGCNConv", 16, 32, 4, device=device)[0]
+    loss = layer(*graph(device)).square().sum()
+    d_weight, d_root = torch.autograd.grad(
+        loss, (layer.weight, layer.root), create_graph=create_graph
+    )
+    scale = torch.ones_like(d_weight, requires_grad=True)
+    penalty = (scale * d_weight).sum()
+    d_root.mul_(2)
+    assert_close(torch.autograd.grad(penalty, scale)[0], d_weight)
+
+
+@pytest.mark.parametrize("bases", [None, 2])
+def test_the_roots_gradient_keeps_no_unused_memory(device, twins, graph, bases):
+    layer = twins("RGCNConv", 16, 32, 4, device=device, num_bases=bases)[0]
+    layer.weight.requires_grad_(bases is not None)
+    layer(*graph(device)).sum().backward()
+    assert layer.root.grad.untyped_storage().nbytes() == layer.root.nbytes
