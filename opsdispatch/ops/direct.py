@@ -9,17 +9,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import _SingleLevelFunction
 
 from opsdispatch.allocation import allocator
 from opsdispatch.dispatch import Choice, record, selector
 from opsdispatch.dispatch.request import AUTO
 from opsdispatch.ops import bounds, products
-from opsdispatch.ops.operator import is_plain, is_undisturbed
+from opsdispatch.ops.operator import Function, is_plain, is_undisturbed
 from opsdispatch.plugin import Run
 
 _remembered = selector.Memo()
 _is_autocasting = torch._C._is_any_autocast_enabled
+_saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 
 
 def find(
@@ -157,7 +157,7 @@ class Product:
         return d_other, d_bias
 
 
-class SegmentMatmul(_SingleLevelFunction):
+class SegmentMatmul(Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, other: Tensor, bias: Tensor | None, rest: Any) -> Any:
         product, ptr, order = rest
@@ -166,7 +166,8 @@ class SegmentMatmul(_SingleLevelFunction):
         ctx.save_for_backward(
             inputs if for_other else None, other if for_inputs else None, ptr, order
         )
-        ctx.product = product
+        # A hook may put anything in the place of what is saved.
+        ctx.product, ctx.is_hooked = product, _saved_tensor_hooks(True) is not None
         return product.multiply(product.forward, inputs, other, bias, ptr, order)
 
     @staticmethod
@@ -181,8 +182,10 @@ class SegmentMatmul(_SingleLevelFunction):
             or not (is_undisturbed() and is_plain(grad))
             or not (for_other and for_bias == product.has_bias)
             or products.precision() != product.precision
-            or not is_plain(inputs)  # a hook on saved tensors may have put anything in their place
+            or ctx.is_hooked
+            or not (is_plain(inputs) and inputs.dtype is grad.dtype)  # `.data` may have been set
             or (for_inputs and not (is_plain(other) and other.stride() == product.strides))
+            or (for_inputs and other.dtype is not grad.dtype)
         ):
             args = inputs, other, None, ptr, order, product.request
             return *products.PRODUCT_DERIVATIVES.backward(args, needs_grad, grad), None

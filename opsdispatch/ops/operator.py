@@ -36,6 +36,12 @@ _profiling = torch._C._autograd._profiler_enabled
 _OLD_VMAP: Any = torch._C._parse_dispatch_key("VmapMode")  # as `is_grads_batched` uses
 
 
+class Function(_SingleLevelFunction):
+    """Spares the host time of `torch.autograd.Function.apply`."""
+
+    _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
+
+
 class Derivatives(Protocol):
     """An operator's derivatives. A gradient or tangent that is zero comes as None."""
 
@@ -251,7 +257,7 @@ def _differentiable(
     rules: list[Callable[..., Any]] = [forward, backward, jvp]
     methods = {rule.__name__: staticmethod(rule) for rule in rules}
     name = op._opname.title().replace("_", "")
-    function: Any = type(name, (_SingleLevelFunction,), methods)
+    function: Any = type(name, (Function,), methods)
 
     if takes_list:
         return lambda modes, tensors, *rest: list(function.apply(modes, *tensors, *rest))
