@@ -86,6 +86,7 @@ struct Tile {
       for_each<kVector>(
           [&](int i, int r, int c) { move_vector(i, row_of(corner + c, unsigned(r), a.width)); });
     } else {
+      await_previous_kernel();  // these go through the L1 cache, which may be stale until then
       for_each<1>(
           [&](int i, int r, int c) { move_element(i, row_of(corner + c, unsigned(r), a.width)); });
     }
@@ -111,6 +112,7 @@ struct Tile {
 
   INLINE void fetch_gates(T* tile) const {
     if (a.heads == a.width) return fetch(tile, a.gates);
+    await_previous_kernel();  // as in `copy`
     const int depth = a.width / a.heads;
     for_each<1>([&](int i, int r, int c) {
       fetch_element(tile + i, row_of(a.gates, top + r, a.heads) + (left + c) / depth);
@@ -226,7 +228,9 @@ extern "C" __global__ __launch_bounds__(kThreads,
     return Tile{a, top, int(strip) * a.columns, int(min(a.batches * a.length - top, i64(height)))};
   };
 
-  if (!a.marks) await_previous_kernel();  // then that is `clear`
+  // `mark_starts` admits this kernel only when all before it have ended, so the ticket and the
+  // vectors, which both come from the L2 cache, need not wait for it. `clear` they must wait for.
+  if (!a.marks) await_previous_kernel();
 
   // CUDA may start blocks in any order. With tickets, a block waits only for ones that are running.
   __shared__ unsigned ticket;
