@@ -65,6 +65,7 @@ def _build(problem: Problem, device: Device) -> Run:
     node_words = columns * (1 + gated) * sum_dtype(problem.dtype).itemsize // 4
     shape = width, problem.heads, columns, groups_per_warp
     lead = _LEAD_BYTES // (shared_bytes * strips * (1 + gated))
+    threads, most_clearing = block.threads, 2 * gpu.chip.multiprocessors
     radix_bits = _radix_bits(groups_per_warp)
     options = (
         lead,
@@ -89,15 +90,10 @@ def _build(problem: Problem, device: Device) -> Run:
         marks, sizes = tree + 8 * tree_words if mark_words else 0, (batches, length, segments)
         tickets = tree + 8 * (tree_words + mark_words)
         arguments = (*tensors, marks, tree, tickets, *sizes, *shape, tiles, strips, nodes, *options)
-        clear.launch(
-            min(ceil_div(words, 4 * block.threads), 2 * gpu.chip.multiprocessors),
-            block.threads,
-            0,
-            arguments,
-        )
+        clear.launch(min(words // 1024 + 1, most_clearing), threads, 0, arguments)
         if marks:
-            mark.launch(ceil_div(starts, block.threads), block.threads, 0, arguments)
-        scan.launch(tiles * strips, block.threads, shared_bytes, arguments)
+            mark.launch(ceil_div(starts, threads), threads, 0, arguments)
+        scan.launch(tiles * strips, threads, shared_bytes, arguments)
 
     return launch if gated else lambda out, x, ptr: launch(out, None, x, ptr, None)
 

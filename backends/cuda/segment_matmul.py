@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from opsdispatch.backends.cuda.compiler import Variant
-from opsdispatch.backends.cuda.runtime import Chip, address, open_gpu
+from opsdispatch.backends.cuda.runtime import Chip, open_gpu
 from opsdispatch.backends.cuda.tiling import (
     SIMT_SHAPE,
     Shape,
@@ -81,6 +81,8 @@ def _shape(problem: Problem, math: str) -> Shape:
         if problem.k <= 128:
             return Shape(64, 128, 64, 32, 64, stages=3, min_blocks=3)
         return Shape(128, 128, 64, 64, 64, stages=2, min_blocks=2)
+    if problem.n <= 32 and problem.k >= 64:
+        return Shape(128, 32, 32, 32, 32, stages=3, min_blocks=3)
     if problem.n <= 32:
         return Shape(128, 32, 16, 32, 32, stages=3, min_blocks=4)
     if problem.n <= 64:
@@ -117,7 +119,17 @@ def build(problem: Problem, device: Device, tensor_cores: bool) -> Run:
     ) -> None:
         rows, segments = out.shape[0], other.shape[0]
         slots = (rows >> shift) + segments + 1
-        tensors = map(address, (out, inputs, ptr, order, other, bias))
-        kernel.launch(slots * across, threads, shared_bytes, (*tensors, rows, segments, *constants))
+        values = (
+            out.data_ptr(),
+            inputs.data_ptr(),
+            ptr.data_ptr(),
+            0 if order is None else order.data_ptr(),
+            other.data_ptr(),
+            0 if bias is None else bias.data_ptr(),
+            rows,
+            segments,
+            *constants,
+        )
+        kernel.launch(slots * across, threads, shared_bytes, values)
 
     return run

@@ -66,7 +66,7 @@ def count_tiles(k: int, n: int, shape: Shape) -> int:
 def _shortest_piece(problem: Problem) -> int:
     """Long enough for its partial sum to be cheap beside its products."""
     is_slow = problem.dtype == torch.float32 and "tf32" not in problem.flags
-    return max(_MIN_PIECE_ROWS, min(problem.k, problem.n) * (1 if is_slow else 4))
+    return max(_MIN_PIECE_ROWS, min(problem.k, problem.n) * (1 if is_slow else 2))
 
 
 def piece_shift(problem: Problem, shape: Shape, chip: Chip) -> int:
@@ -91,9 +91,9 @@ def build(problem: Problem, device: Device, tensor_cores: bool) -> Run:
     k, n, shape = problem.k, problem.n, tiling.shape
     tiles = count_tiles(k, n, shape)
     usual = 1 << piece_shift(problem, shape, gpu.chip)
-    at_once = gpu.chip.multiprocessors * shape.min_blocks // tiles
-    is_large = problem.rows >= 2 * at_once * _shortest_piece(problem)
-    fits_waves = is_large and 4 * problem.segments <= at_once
+    at_once = gpu.chip.multiprocessors * shape.min_blocks // max(tiles, 1)
+    shortest = _shortest_piece(problem)
+    fits_waves = problem.rows >= at_once * shortest and 4 * problem.segments <= at_once
     threads, shared, sum_dtype = shape.threads, shared_bytes(tiling), tiling.sum_dtype
 
     def run(
@@ -105,7 +105,7 @@ def build(problem: Problem, device: Device, tensor_cores: bool) -> Run:
         order: Tensor | None,
     ) -> None:
         rows, segments = inputs.shape[0], out.shape[0]
-        length = even_length(rows, segments, at_once) if fits_waves else usual
+        length = max(even_length(rows, segments, at_once), shortest) if fits_waves else usual
         crossings = rows // length
         size = (crossings + min(segments, crossings)) * (k + 1) * n
         partials = gpu.allocate((size,), (1,), sum_dtype) if size else None

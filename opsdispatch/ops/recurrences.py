@@ -18,19 +18,19 @@ def _choose(backend: str, op: str, x: Tensor, ptr: Tensor, heads: int, **options
     require_plan_tensors(x, ptr)
     batches, length, width = x.shape
     options["zero_leftover"] = bounds.mode() == "warn" or x.dtype == torch.int64
-    flags = tuple(name for name, is_set in options.items() if is_set)
+    flags = tuple(filter(options.get, options))
     return record(
         select(backend, op, x, 0, width, batches * length, ptr.shape[0] - 1, flags, heads)
     )
 
 
 def _fill(choice: Choice, x: Tensor, ptr: Tensor, *operands: Tensor | None) -> Tensor:
-    out = x.new_empty(x.shape)
+    out = torch.empty_like(x, memory_format=torch.contiguous_format)
     if not out.numel():
         return out
     if out.is_cpu and ptr[-1] != x.shape[1]:
         return out.fill_(choice.problem.leftover)
-    choice.run(out, *(None if each is None else each.contiguous() for each in operands))
+    choice.run(out, *[None if each is None else each.contiguous() for each in operands])
     if not (out.is_cpu or choice.fills_leftover):
         out.masked_fill_(ptr[-1] != x.shape[1], choice.problem.leftover)
     return out

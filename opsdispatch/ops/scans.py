@@ -10,6 +10,7 @@ from torch.jit._trace import is_tracing
 from opsdispatch.dispatch import requested_backend
 from opsdispatch.ops import arguments
 from opsdispatch.ops.arguments import Integers
+from opsdispatch.ops.operator import is_recording
 from opsdispatch.ops.recurrences import linear_operator, scan_operator
 from opsdispatch.ops.segments import Segments, read_ptr, safe_ptr
 from opsdispatch.plugin import SCAN_OPS
@@ -64,7 +65,7 @@ def scan(
             else (torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max)
         )
         out = out.clamp(*limits).to(x.dtype)  # the identity was that of int64
-    return out.view(x.shape)
+    return _reshaped(out, x.shape)
 
 
 def linear_scan(
@@ -110,7 +111,7 @@ def linear_scan(
         initial = initial.reshape(initial.shape[0], rows.shape[0], rows.shape[2])
     offsets = safe_ptr("linear_scan:ptr", ptr, offsets, b, rows.shape[1])
     out: Tensor = linear_operator(gates, rows, initial, offsets, bool(reverse), request)
-    return out.view(b.shape)
+    return _reshaped(out, b.shape)
 
 
 def _require_like_b(name: str, tensor: Tensor, b: Tensor) -> None:
@@ -130,18 +131,24 @@ def _dimension(function: str, name: str, x: Tensor, dim: int) -> int:
     return dim % count
 
 
+def _reshaped(x: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Even a view that changes nothing costs the host as much as a launch."""
+    return x if not is_recording() and x.shape == shape else x.reshape(shape)
+
+
 def _as_rows(x: Tensor, dim: int) -> Tensor:
     """`[batches, length, width]`."""
-    shape = x.shape
-    return x.reshape(
-        math.prod(shape[:dim]), shape[dim] if shape else 1, math.prod(shape[dim + 1 :])
-    )
+    shape = tuple(x.shape)
+    length = shape[dim] if shape else 1
+    return _reshaped(x, (math.prod(shape[:dim]), length, math.prod(shape[dim + 1 :])))
 
 
 def _expand_gates(a: Tensor, b: Tensor, dim: int) -> Tensor:
     """To the shape of `b`, but for any last dimensions that one gate serves: kernels share it."""
     if is_tracing():  # a trace would keep the choice for gates of any other shape
         return a.expand_as(b)
+    if not is_recording() and a.shape == b.shape:
+        return a
     shape = [1] * (b.dim() - a.dim()) + list(a.shape)
     pairs = zip(shape, b.shape, strict=False)
     if a.dim() > b.dim() or any(own != 1 and own != size for own, size in pairs):

@@ -106,12 +106,12 @@ class Segments:
         """Whether it is known, without waiting for a GPU, that `ptr[-1] == rows`."""
         if is_recording() or self._end is None:
             return False
-        if isinstance(self._end, Tensor):
-            end = int(self._end)
-            if end != rows:
-                return False
-            self._end = end
-        return bool(self._end == rows)
+        if type(self._end) is int:
+            return self._end == rows
+        if int(self._end) != rows:
+            return False
+        self._end = int(self._end)
+        return True
 
 
 def _offsets(function: str, ptr: Integers) -> Tensor:

@@ -6,6 +6,7 @@ import os
 import shutil
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -23,7 +24,7 @@ from opsdispatch.backends.cuda import (
 )
 from opsdispatch.backends.cuda import toolchain as toolchain_module
 from opsdispatch.backends.cuda.runtime import Chip
-from opsdispatch.plugin import FLOAT_DTYPES, SCAN_OPS, Problem, Unavailable
+from opsdispatch.plugin import FLOAT_DTYPES, SCAN_OPS, Device, Problem, Unavailable
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux", reason="the test tools include NVRTC there"
@@ -113,6 +114,14 @@ def test_tiles_fit_the_smallest_shared_memory_of_their_tier(chip, tensor_cores):
         assert product.shared_bytes(product.weight_tiles(problem.k, chip)) <= chip.shared_bytes
         outer = segment_outer.choose(problem, tensor_cores)
         assert segment_outer.shared_bytes(outer) <= chip.shared_bytes
+
+
+def test_products_can_be_set_up_for_any_sizes(monkeypatch):
+    gpu = SimpleNamespace(chip=HOPPER, function=lambda *_, **__: None)
+    for module in segment_matmul, segment_outer:
+        monkeypatch.setattr(module, "open_gpu", lambda index: gpu)
+        for problem in problems(tensor_cores=True):
+            assert callable(module.build(problem, Device(name="card"), tensor_cores=True))
 
 
 @pytest.mark.parametrize("tiles", [1, 2, 72, 128, 133, 5000])
