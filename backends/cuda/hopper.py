@@ -18,7 +18,7 @@ _LINE_BYTES = 128
 _GROUP_SIZE = 128
 _MAX_COUNT = 2**30  # of rows, segments and columns, which the kernels hold in 32 bits
 _MAX_SPAN = 2**16  # longer sums in one register lose accuracy
-_MANY_ROWS = 2**16  # fewer take less time than the host needs for the tensor maps
+_MANY_ROWS = 2**16
 _MAP_BYTES = 128
 _INSTRUCTIONS = {
     torch.float32: "8_F32TF32TF32_SS_TN",
@@ -215,11 +215,13 @@ def _should_not(problem: Problem, device: Device) -> Iterator[str]:
     """By sweeps on an H100. Below these sizes `tensorop` runs at the speed of memory."""
     is_tf32, is_outer = problem.dtype == torch.float32, problem.op == "segment_outer"
     is_short = has_short_segments(problem)
-    is_long = not is_short and problem.rows >= _MANY_ROWS
-    if problem.n <= (64 if is_long and (is_tf32 or is_outer) else 128) or problem.k <= 64:
+    is_narrow = max(problem.k, problem.n) <= 256
+    if problem.n <= (64 if (is_tf32 or is_outer) and not is_short else 128) or problem.k <= 64:
         yield "has tiles that are too wide for these rows"
-    elif is_outer and is_short and max(problem.k, problem.n) <= 256:
+    elif is_narrow and is_short and is_outer:
         yield "is slower on short segments"
+    elif is_narrow and not is_short and problem.rows < _MANY_ROWS:
+        yield "is slower on so few rows"
 
 
 KERNELS = [

@@ -20,6 +20,7 @@ _LAYOUT = "7Q2q3i"
 _BLOCKS_PER_MULTIPROCESSOR = 8
 _MIN_PIECE_ROWS = 256
 _MAX_PIECE_ROWS = 4096  # longer sums in one register lose accuracy
+_SEGMENTS_THAT_FILL_A_CHIP = 1024
 FINISHING_THREADS = 256
 
 
@@ -66,7 +67,8 @@ def count_tiles(k: int, n: int, shape: Shape) -> int:
 def _shortest_piece(problem: Problem) -> int:
     """Long enough for its partial sum to be cheap beside its products."""
     is_slow = problem.dtype == torch.float32 and "tf32" not in problem.flags
-    return max(_MIN_PIECE_ROWS, min(problem.k, problem.n) * (1 if is_slow else 2))
+    factor = 1 if is_slow else 4 if problem.segments >= _SEGMENTS_THAT_FILL_A_CHIP else 2
+    return max(_MIN_PIECE_ROWS, factor * min(problem.k, problem.n))
 
 
 def piece_shift(problem: Problem, shape: Shape, chip: Chip) -> int:
