@@ -29,7 +29,7 @@ class Shape:
 
 
 def skewed(op: str, elements: int, width: int) -> Shape:
-    length = max(elements // width, 1)
+    length = max(-(-elements // width), 1)
     counts = list(zipf("skewed", length, max(length // MEAN_SEGMENT, 1)).counts)
     random.Random(0).shuffle(counts)
     return Shape(op, 1, length, width, Workload("skewed", tuple(counts)))
