@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from opsdispatch.bench import backends
-from opsdispatch.bench.comparison import Case, Comparison, Job, compare
+from opsdispatch.bench.comparison import Case, Comparison, Job, against_best_kernel, compare
 from opsdispatch.bench.products import Forward, Product, WeightGradient
 from opsdispatch.bench.settings import Settings
 from opsdispatch.bench.workloads import Precision, Workload
@@ -40,11 +40,4 @@ def measure(
     contenders[0] = replace(contenders[0], name="chosen")
     case = Case(workload, precision, k, n, variant)
     comparison = compare(case, contenders, settings, rivals=kernels)
-    chosen, *named = comparison.rows
-    if chosen.seconds is None:
-        return comparison
-    # The chosen kernel's second row shows the noise, and is no alternative.
-    others = [row.seconds for row in named if row.seconds and row.kernels != chosen.kernels]
-    return replace(
-        comparison, ratios={"best kernel": chosen.seconds / min([chosen.seconds, *others])}
-    )
+    return replace(comparison, ratios=against_best_kernel(*comparison.rows))

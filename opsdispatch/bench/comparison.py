@@ -112,6 +112,16 @@ def compare(
     return Comparison(case, rows, floor)
 
 
+def against_best_kernel(chosen: Row, *rest: Row) -> dict[str, float]:
+    """The ratio of the selector's choice to the best of our kernels; none if it was not timed."""
+    if chosen.seconds is None:
+        return {}
+    # The chosen kernel's second row shows the noise, and is no alternative.
+    others = [row for row in rest if row.role == "ours" and row.kernels != chosen.kernels]
+    best = min([chosen.seconds, *(row.seconds for row in others if row.seconds)])
+    return {"best kernel": chosen.seconds / best}
+
+
 def first_call(
     contender: Contender, precision: Precision, device: torch.device, memory: bool = False
 ) -> Row:

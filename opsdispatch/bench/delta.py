@@ -10,7 +10,15 @@ from torch import Tensor
 
 from opsdispatch import Segments, gated_delta_scan
 from opsdispatch.bench import backends, floors
-from opsdispatch.bench.comparison import REUSED, Case, Comparison, Contender, Job, compare
+from opsdispatch.bench.comparison import (
+    REUSED,
+    Case,
+    Comparison,
+    Contender,
+    Job,
+    against_best_kernel,
+    compare,
+)
 from opsdispatch.bench.delta_inputs import Inputs, Shape, worst_error
 from opsdispatch.bench.settings import Settings
 from opsdispatch.bench.workloads import FLOAT32, PRECISIONS, Precision
@@ -65,13 +73,7 @@ def measure(shape: Shape, precision: Precision, backward: bool, settings: Settin
     case = Case(str(shape), precision, shape.width, shape.width, variant)
     floor = moved / floors.copy_bandwidth(device)
     comparison = compare(case, contenders, settings, floor, memory=backward, rivals=kernels)
-    chosen, *rest = comparison.rows
-    if chosen.seconds is None:
-        return comparison
-    # The chosen kernel's second row shows the noise, and is no alternative.
-    others = [row for row in rest if row.role == "ours" and row.kernels != chosen.kernels]
-    best = min([chosen.seconds, *(row.seconds for row in others if row.seconds)])
-    return replace(comparison, ratios={"best kernel": chosen.seconds / best})
+    return replace(comparison, ratios=against_best_kernel(*comparison.rows))
 
 
 def _contender(name: str, scan: Scan, inputs: Inputs, backward: bool) -> Contender:

@@ -18,6 +18,7 @@ from opsdispatch.bench.comparison import (
     Contender,
     Job,
     Row,
+    against_best_kernel,
     compare,
     first_call,
 )
@@ -69,9 +70,7 @@ def measure(shape: Shape, precision: Precision, device: Device, settings: Settin
     chosen = timed("chosen", backend)
     others = [name for name in KERNELS if f"vulkan/{name}" not in chosen.kernels]
     rows = [chosen, *(timed(name, f"{backend}/{name}") for name in others)]
-    ratios = {}
-    if chosen.seconds:
-        ratios["best kernel"] = chosen.seconds / min(row.seconds for row in rows if row.seconds)
+    ratios = against_best_kernel(*rows)
     if settings.device.type == "cuda":
         rows += compare(case, [_contender("cuda", inputs, settings.device)], settings).rows
     return Comparison(case, rows, ratios=ratios)
