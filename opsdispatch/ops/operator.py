@@ -183,11 +183,7 @@ def is_plain_eager(*tensors: Tensor | None) -> bool:
 def _are_plain(args: Args) -> bool:
     """Whether the dispatcher would pass the arguments to `run` untouched."""
     for arg in args:
-        kind = type(arg)
-        if kind in _PLAIN_TENSORS:
-            if not _has_storage(arg) or not arg.data_ptr() or arg.is_neg() or arg.is_conj():
-                return False
-        elif kind not in _CONSTANTS:
+        if type(arg) not in _CONSTANTS and not is_plain(arg):
             return False
     return not (_dispatch_modes() or _function_modes())
 
