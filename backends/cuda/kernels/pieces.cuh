@@ -22,6 +22,15 @@ struct PowerOfTwo {
   friend INLINE i64 operator/(i64 count, PowerOfTwo length) { return count >> length.shift; }
 };
 
+// Any other length. A 64-bit division is a call, after which the compiler no longer knows that the
+// warp is converged, and guards every shuffle.
+struct AnyLength {
+  i64 length;
+  u64 reciprocal;  // 2^64 / length, rounded up: exact while count * length is below 2^64
+  INLINE explicit operator i64() const { return length; }
+  friend INLINE i64 operator/(i64 count, AnyLength by) { return __umul64hi(count, by.reciprocal); }
+};
+
 // The leftover positions, from ptr[segments] up to `rows`, count as one more segment.
 template <class Length>
 INLINE Piece find_piece(const i64* ptr, i64 segments, i64 rows, Length length, i64 slot) {

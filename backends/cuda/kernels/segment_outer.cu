@@ -8,12 +8,12 @@ struct Arguments {
   const i64 *ptr, *order;
   Sum* partials;
   i64 rows, segments;
+  AnyLength length;  // of a piece
   int k, n;
-  int length;  // of a piece
 
   INLINE T* out_of(i64 segment) const { return out + segment * k * n; }
   INLINE T* sums_of(i64 segment) const { return sums ? sums + segment * n : nullptr; }
-  INLINE bool is_long(i64 begin, i64 end) const { return end - begin > length; }
+  INLINE bool is_long(i64 begin, i64 end) const { return end - begin > i64(length); }
 
   // A long segment has at most one more piece than the multiples of `length` that it crosses, and
   // there are no more long segments than multiples.
@@ -50,12 +50,12 @@ extern "C" __global__ __launch_bounds__(kThreads, MIN_BLOCKS) void multiply(cons
 // share out its elements, so a segment with more partials to add has more blocks to add them.
 extern "C" __global__ __launch_bounds__(kFinishingThreads, 4) void finish(const Arguments a) {
   take_turn();
-  const i64 multiple = i64(blockIdx.x + 1) * a.length;
+  const i64 multiple = i64(blockIdx.x + 1) * i64(a.length);
   const i64 segment = find_last(a.segments, [&](i64 s) { return a.ptr[s] < multiple; });
   const i64 begin = a.ptr[segment], end = a.ptr[segment + 1];
   if (end < multiple || !a.is_long(begin, end)) return;
   const i64 first = begin / a.length;
   add_partials(a.out_of(segment), a.sums_of(segment), a.partial(segment, 0),
-               ceil_div(end - begin, a.length), a.k, a.n,
+               (end - begin - 1) / a.length + 1, a.k, a.n,
                (blockIdx.x - first) * gridDim.y + blockIdx.y, (end / a.length - first) * gridDim.y);
 }
