@@ -29,3 +29,9 @@ def allocator(device: torch.device) -> Allocate:
         return made
 
     return on_gpu
+
+
+def workspace_allocator(device: torch.device) -> Callable[[int, torch.dtype], Tensor]:
+    """Returns `allocate(count, dtype)`, which gives a kernel a vector of scratch memory."""
+    allocate = allocator(device)
+    return lambda count, dtype: allocate((count,), (1,), dtype)

@@ -55,10 +55,11 @@ in no segment, and the core fills their rows of the output (see `Kernel.fills_le
     other than the host: then all of `out` and `final` is leftover.
 
 `gated_delta_gradients(d_q, d_k, d_v, d_g, d_beta, d_initial, *operands, d_out, d_final, scale)`
-    That scan's first derivatives, for its `operands` from `q` to `initial`, and its `Problem`.
-    `d_q` and `d_k` are `[T, Hv, K]`. `d_beta` is None if `beta` is, and `d_final` may be None. The
-    kernel must fill leftover outputs itself. It is optional, and the reference has none: unless the
-    backend that ran the scan can run it, the core builds the derivatives on `chunk_states`.
+    That scan's first derivatives. `operands` are its seven arguments from `q` to `initial`. Each
+    gradient is like its tensor, and None if that is, except that `d_q` and `d_k` are `[T, Hv, K]`:
+    the core sums each group of heads. `d_final` may be None, which means zeros. The `Problem` and
+    the leftover outputs are as for the scan. It is optional, and the reference has none: unless the
+    backend that ran the scan takes it, the core builds the derivatives on `chunk_states`.
 
 `chunk_states(states, updates, final, reads, writes, values, decay, extra, ptr, initial)`
     The sequential part of that scan's derivatives. `ptr` cuts N chunks into sequences, and always
@@ -94,7 +95,7 @@ from dataclasses import dataclass
 import pluggy
 import torch
 
-from opsdispatch.allocation import allocator
+from opsdispatch.allocation import workspace_allocator
 from opsdispatch.disk_cache import DiskCache, cache_dir
 
 __all__ = [
@@ -110,10 +111,10 @@ __all__ = [
     "Problem",
     "Run",
     "Unavailable",
-    "allocator",
     "cache_dir",
     "hookimpl",
     "sum_dtype",
+    "workspace_allocator",
 ]
 
 API_VERSION = 1
@@ -192,9 +193,14 @@ class Problem:
     """A power of two: more than the number of rows (or positions), and at most twice it."""
     segments: int = 0
     """Likewise for the number of segments."""
+    least_rows: int = 0
+    """No call of the class has fewer. It is half of `rows`, or nearer the count."""
+    least_segments: int = 0
+    """Likewise."""
     flags: frozenset[str] = frozenset()
     """The optional tensors that are given (`order`, `bias`, `index`, `weight`, `initial`, `beta`,
-    `extra`), a scan's options, `transposed`, `tf32` (allowed, not demanded) and `zero_leftover`."""
+    `extra`, `d_final`), a scan's options, `transposed`, `tf32` (allowed, not demanded) and
+    `zero_leftover`."""
 
     @property
     def leftover(self) -> float:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from opsdispatch.backends.cuda import state_shapes
 from opsdispatch.backends.cuda.compiler import Variant
-from opsdispatch.backends.cuda.runtime import Chip, address, open_gpu
+from opsdispatch.backends.cuda.runtime import Chip, address, open_gpu, run_on_aligned_copies
 from opsdispatch.backends.cuda.state_shapes import LaneShape, PassShape
 from opsdispatch.backends.cuda.tiling import VECTOR_BYTES, ceil_div
 from opsdispatch.plugin import Device, Kernel, Problem, Run
@@ -63,7 +63,7 @@ def _build(problem: Problem, device: Device, tensor_cores: bool) -> Run:
         reads, writes, values, _, extra, _, _ = inputs
         tiled = states, updates, reads, writes, values, extra
         if tensor_cores and any(address(each) % VECTOR_BYTES for each in tiled):
-            return state_shapes.run_on_aligned_copies(run, (states, updates, final), *inputs)
+            return run_on_aligned_copies(run, (states, updates, final), *inputs)
         segments = final.shape[0]
         arguments = (*map(address, (states, updates, final, *inputs)), segments, *sizes)
         carry.launch(segments * problem.heads * strips, shape.threads, shared_bytes, arguments)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from opsdispatch.backends.cuda import state_shapes
 from opsdispatch.backends.cuda.compiler import Variant
-from opsdispatch.backends.cuda.runtime import Chip, address, open_gpu
+from opsdispatch.backends.cuda.runtime import Chip, address, open_gpu, run_on_aligned_copies
 from opsdispatch.backends.cuda.state_shapes import HALF_BYTES, PATCH, LaneShape, PassShape
 from opsdispatch.backends.cuda.tiling import VECTOR_BYTES, WARP_SIZE, ceil_div
 from opsdispatch.plugin import FLOAT_DTYPES, Device, Kernel, Problem, Run
@@ -115,10 +115,10 @@ def _build_chunked(problem: Problem, device: Device) -> Run:
     ) -> None:
         if (out.data_ptr() | q.data_ptr() | k.data_ptr() | v.data_ptr()) % VECTOR_BYTES:
             inputs = q, k, v, g, beta, ptr, initial, scale
-            return state_shapes.run_on_aligned_copies(run, (out, final), *inputs)
+            return run_on_aligned_copies(run, (out, final), *inputs)
         segments, (tokens, key_heads, _) = final.shape[0], k.shape
         tasks = (tokens // shape.chunk + segments) * problem.heads
-        workspace = gpu.allocate((tasks * task_bytes,), (1,), torch.uint8)
+        workspace = gpu.allocate(tasks * task_bytes, torch.uint8)
         tensors = map(address, (out, final, q, k, v, g, beta, ptr, initial, workspace))
         arguments = (*tensors, segments, *sizes, tokens, scale, key_heads, leftover)
         prepare.launch(ceil_div(tasks, PREPARE_WARPS), PREPARE_WARPS * WARP_SIZE, 0, arguments)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from opsdispatch.backends.cuda import delta, state_shapes
 from opsdispatch.backends.cuda.compiler import Variant
-from opsdispatch.backends.cuda.runtime import Chip, address, open_gpu
+from opsdispatch.backends.cuda.runtime import Chip, address, open_gpu, run_on_aligned_copies
 from opsdispatch.backends.cuda.state_shapes import PATCH, PassShape
 from opsdispatch.backends.cuda.tiling import VECTOR_BYTES, WARP_SIZE, ceil_div
 from opsdispatch.plugin import Device, Kernel, Problem, Run
@@ -52,7 +52,7 @@ def _build(problem: Problem, device: Device) -> Run:
         d_v: Tensor,
         d_g: Tensor,
         d_beta: Tensor | None,
-        d_initial: Tensor,
+        d_initial: Tensor | None,
         q: Tensor,
         k: Tensor,
         v: Tensor,
@@ -67,8 +67,10 @@ def _build(problem: Problem, device: Device) -> Run:
         if any(each.data_ptr() % VECTOR_BYTES for each in (d_q, d_k, d_v, q, k, v, d_out)):
             outputs = d_q, d_k, d_v, d_g, d_beta, d_initial
             inputs = q, k, v, g, beta, ptr, initial, d_out, d_final, scale
-            return state_shapes.run_on_aligned_copies(run, outputs, *inputs)
-        segments, (tokens, key_heads, _) = d_initial.shape[0], k.shape
+            return run_on_aligned_copies(run, outputs, *inputs)
+        segments, (tokens, key_heads, _) = ptr.shape[0] - 1, k.shape
+        if d_initial is None:  # the passes write it all the same
+            d_initial = g.new_empty((segments, heads, problem.k, problem.n))
         tasks, blocks = (tokens // shape.chunk + segments) * heads, segments * heads * strips
         prepared, errors = ptr.new_empty(tasks * prepared_words), torch.empty_like(v)
         states, d_states = (v.new_empty((tasks, problem.k, problem.n)) for _ in range(2))

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from opsdispatch.backends.cuda import tiling
 from opsdispatch.backends.cuda.compiler import Variant
-from opsdispatch.backends.cuda.runtime import address, aligned, open_gpu
+from opsdispatch.backends.cuda.runtime import address, open_gpu, run_on_aligned_copies
 from opsdispatch.backends.cuda.tiling import ELEMENTS, VECTOR_BYTES, WARP_SIZE, ceil_div
 from opsdispatch.plugin import FLOAT_DTYPES, Device, Kernel, Problem, Run, sum_dtype
 
@@ -31,10 +31,6 @@ def _team_shift(vectors: int) -> int:
     return (min(max(vectors, 1), WARP_SIZE) - 1).bit_length()
 
 
-def _aligned(tensor: Tensor, length: int) -> Tensor:
-    return tensor if length == 1 else aligned(tensor)
-
-
 def _build_sum(problem: Problem, device: Device) -> Run:
     gpu, length, width = open_gpu(device.index), _vector_length(problem), problem.n
     code = variant(problem.dtype, length)
@@ -55,18 +51,17 @@ def _build_sum(problem: Problem, device: Device) -> Run:
         weight: Tensor | None,
         spoiled: Tensor | None,
     ) -> None:
+        if length > 1 and (out.data_ptr() | inputs.data_ptr()) % VECTOR_BYTES:
+            return run_on_aligned_copies(run, (out,), inputs, ptr, index, weight, spoiled)
         segments, entries = out.shape[0], (inputs if index is None else index).shape[0]
         multiples = max(entries - 1, 0) // _CHUNK
-        workspace = gpu.allocate((multiples * (8 + partial_bytes),), (1,), torch.uint8)
+        workspace = gpu.allocate(multiples * (8 + partial_bytes), torch.uint8)
         owners = workspace.data_ptr()
-        inputs, target = _aligned(inputs, length), _aligned(out, length)
-        tensors = map(address, (target, inputs, ptr, index, weight, spoiled))
+        tensors = map(address, (out, inputs, ptr, index, weight, spoiled))
         values = (*tensors, owners, owners + 8 * multiples, segments, multiples, *constants)
         start.launch(ceil_div(multiples + segments, _THREADS >> shift), _THREADS, 0, values, depth)
         if multiples:
             finish.launch(multiples, _THREADS, 0, values, depth)
-        if target is not out:
-            out.copy_(target)
 
     return run
 
@@ -79,7 +74,9 @@ def _build_dot(problem: Problem, device: Device) -> Run:
     def run(
         out: Tensor, left: Tensor, left_index: Tensor, right: Tensor, right_index: Tensor | None
     ) -> None:
-        entries, left, right = out.shape[0], _aligned(left, length), _aligned(right, length)
+        if length > 1 and (left.data_ptr() | right.data_ptr()) % VECTOR_BYTES:
+            return run_on_aligned_copies(run, (out,), left, left_index, right, right_index)
+        entries = out.shape[0]
         tensors = map(address, (out, left, right, left_index, right_index))
         blocks = ceil_div(entries * heads, _THREADS >> shift)
         kernel.launch(blocks, _THREADS, 0, (*tensors, entries, width, heads, shift))

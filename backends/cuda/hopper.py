@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from opsdispatch.backends.cuda.compiler import Variant
-from opsdispatch.backends.cuda.runtime import Gpu, address, aligned, checked, open_gpu
+from opsdispatch.backends.cuda.runtime import Gpu, address, checked, open_gpu, run_on_aligned_copies
 from opsdispatch.backends.cuda.segment_outer import FINISHING_THREADS, finishing_depth
 from opsdispatch.backends.cuda.tiling import ELEMENTS, VECTOR_BYTES, ceil_div, has_short_segments
 from opsdispatch.plugin import Device, Kernel, Problem, Run
@@ -121,20 +121,19 @@ def _build_product(problem: Problem, device: Device) -> Run:
         other: Tensor,
         bias: Tensor | None,
     ) -> None:
+        if (out.data_ptr() | inputs.data_ptr() | other.data_ptr()) % VECTOR_BYTES:
+            return run_on_aligned_copies(run, (out,), inputs, ptr, order, other, bias)
         rows, segments = out.shape[0], other.shape[0]
-        target, inputs, other = aligned(out), aligned(inputs), aligned(other)
         slots = rows // tiles.height + segments + 1
         length = ceil_div(slots, most_runs)
         runs = ceil_div(slots, length)
         values = (
             _map(gpu, inputs, (1, rows, k), tiles.height, rounds=True),
             _map(gpu, other, (segments, *stored), lines, rounds=True),
-            *map(address, (target, inputs, bias, ptr, order)),
+            *map(address, (out, inputs, bias, ptr, order)),
             *(rows, segments, k, n, runs, length, leftover),
         )
         kernel.launch(min(runs * across, blocks), threads, shared_bytes, values)
-        if target is not out:
-            out.copy_(target)
 
     return run
 
@@ -152,11 +151,6 @@ def _fetches_by_map(problem: Problem) -> bool:
     return "order" not in problem.flags and problem.k * problem.n * problem.dtype.itemsize > 2**19
 
 
-def _keeps_pace(problem: Problem, tiles: int) -> bool:
-    """Looking up an order slows a block in the same way."""
-    return tiles > 1 and "order" not in problem.flags
-
-
 def _build_outer(problem: Problem, device: Device) -> Run:
     gpu, tiles, k, n = open_gpu(device.index), _OUTER_TILES, problem.k, problem.n
     multiply, finish = (
@@ -166,7 +160,8 @@ def _build_outer(problem: Problem, device: Device) -> Run:
     depth = _LINE_BYTES // problem.dtype.itemsize
     by_map = _fetches_by_map(problem)
     count = ceil_div(k, tiles.height) * ceil_div(n, tiles.width)
-    keeps_pace = _keeps_pace(problem, count) and not by_map
+    # The tiles of a span share rows through the L2 cache. Looking up an order paces them already.
+    keeps_pace = count > 1 and "order" not in problem.flags and not by_map
     # In rows: a tile's outputs, and the half step that an average segment leaves empty.
     gap = tiles.height * tiles.width // (tiles.height + tiles.width) + depth // 2
     threads, shared_bytes = tiles.threads(1 + (problem.dtype == torch.float32)), tiles.shared_bytes
@@ -179,15 +174,16 @@ def _build_outer(problem: Problem, device: Device) -> Run:
         ptr: Tensor,
         order: Tensor | None,
     ) -> None:
+        if (out.data_ptr() | inputs.data_ptr() | grads.data_ptr()) % VECTOR_BYTES:
+            return run_on_aligned_copies(run, (out, sums), inputs, grads, ptr, order)
         rows, segments = inputs.shape[0], out.shape[0]
-        target, inputs, grads = aligned(out), aligned(inputs), aligned(grads)
         length = rows + segments * gap
         spans = count_spans(length, 4 * gap, count, gpu.chip.multiprocessors)
-        partials = gpu.allocate((2 * (spans - 1) * (k + 1) * n,), (1,), torch.float32)
+        partials = gpu.allocate(2 * (spans - 1) * (k + 1) * n, torch.float32)
         values = (
             _map(gpu, inputs, (1, rows, k), depth, rounds=False) if by_map else b"",
             _map(gpu, grads, (1, rows, n), depth, rounds=False) if by_map else b"",
-            *map(address, (target, sums, inputs, grads, ptr, order, partials)),
+            *map(address, (out, sums, inputs, grads, ptr, order, partials)),
             *(ceil_div(length, spans), gap, segments, k, n, count, by_map, keeps_pace),
         )
         multiply.launch(spans * count, threads, shared_bytes, values)
@@ -195,8 +191,6 @@ def _build_outer(problem: Problem, device: Device) -> Run:
             finish.launch(
                 spans - 1, FINISHING_THREADS, 0, values, finishing_depth(spans - 1, gpu.chip)
             )
-        if target is not out:
-            out.copy_(target)
 
     return run
 

@@ -75,7 +75,7 @@ def _build_counting(problem: Problem, device: Device) -> Run:
         length, bins = keys.shape[0], ptr.shape[0]
         blocks = max(ceil_div(min(ceil_div(length, _MIN_SPAN), most_warps), warps), 1)
         span = ceil_div(length, blocks * threads) * WARP_SIZE
-        counts = gpu.allocate((blocks * bins,), (1,), torch.int32) if blocks > 1 else None
+        counts = gpu.allocate(blocks * bins, torch.int32) if blocks > 1 else None
         tensors = map(address, (ptr, order, keys, counts))
         values = (*tensors, length, bins - 1, span, fault.data_ptr(), site)
         if blocks > 1:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from opsdispatch.backends.cuda.compiler import Variant, architecture_for, compile_variant
 from opsdispatch.backends.cuda.tiling import VECTOR_BYTES
-from opsdispatch.plugin import allocator
+from opsdispatch.plugin import Run, workspace_allocator
 
 _MAX_ARGUMENT_BYTES = 32764
 _MAX_BLOCKS = 2**31 - 1
@@ -53,9 +53,19 @@ def address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
-def aligned(tensor: Tensor) -> Tensor:
-    """The tensor, or a copy if it does not start on a vector boundary."""
-    return tensor.clone() if tensor.data_ptr() % VECTOR_BYTES else tensor
+def run_on_aligned_copies(run: Run, outputs: tuple[Tensor | None, ...], *inputs: Any) -> None:
+    """Calls `run` with a copy in place of each view that starts between two vector boundaries."""
+
+    def aligned(value: Any) -> Any:
+        return (
+            value.clone() if isinstance(value, Tensor) and address(value) % VECTOR_BYTES else value
+        )
+
+    targets = [aligned(each) for each in outputs]
+    run(*targets, *map(aligned, inputs))
+    for output, target in zip(outputs, targets, strict=True):
+        if output is not None and target is not output:
+            output.copy_(target)
 
 
 def checked(result: tuple[Any, ...], action: str) -> Any:
@@ -86,7 +96,7 @@ class Gpu:
         )
         version = checked(self.driver.cuDriverGetVersion(), "read the driver's version")
         self.can_overlap = version >= _OVERLAP_VERSION and int(self.architecture[3:]) >= 90
-        self.allocate = allocator(torch.device("cuda", index))
+        self.allocate = workspace_allocator(torch.device("cuda", index))
         self._modules: dict[Variant, Any] = {}
         self._lock = threading.Lock()
 

@@ -84,7 +84,7 @@ def _build(problem: Problem, device: Device) -> Run:
         tree_words = strips * nodes * node_words
         mark_words = batches * length // 64 + 2 if starts > 1 else 0
         words = tree_words + mark_words + 1
-        workspace = gpu.allocate((words,), (1,), torch.int64)
+        workspace = gpu.allocate(words, torch.int64)
         tree = workspace.data_ptr()
         tensors = map(address, (out, values, gates, initial, ptr))
         marks, sizes = tree + 8 * tree_words if mark_words else 0, (batches, length, segments)

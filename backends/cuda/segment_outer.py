@@ -16,7 +16,7 @@ from opsdispatch.backends.cuda.tiling import (
 )
 from opsdispatch.plugin import Device, Problem, Run
 
-_LAYOUT = "7Q2q3i"
+_LAYOUT = "7Q3qQ2i"
 _BLOCKS_PER_MULTIPROCESSOR = 8
 _MIN_PIECE_ROWS = 256
 _MAX_PIECE_ROWS = 4096  # longer sums in one register lose accuracy
@@ -110,9 +110,9 @@ def build(problem: Problem, device: Device, tensor_cores: bool) -> Run:
         length = max(even_length(rows, segments, at_once), shortest) if fits_waves else usual
         crossings = rows // length
         size = (crossings + min(segments, crossings)) * (k + 1) * n
-        partials = gpu.allocate((size,), (1,), sum_dtype) if size else None
+        partials = gpu.allocate(size, sum_dtype) if size else None
         tensors = map(address, (out, sums, inputs, grads, ptr, order, partials))
-        values = (*tensors, rows, segments, k, n, length)
+        values = (*tensors, rows, segments, length, ceil_div(2**64, length), k, n)
         multiply.launch((crossings + segments) * tiles, threads, shared, values)
         if crossings:
             depth = finishing_depth(crossings, gpu.chip)

@@ -1,10 +1,9 @@
 """How the blocks that carry a matrix state are shaped: see `lane_state.cuh`, `chunk_pass.cuh`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from opsdispatch.backends.cuda.runtime import Chip
 from opsdispatch.backends.cuda.tiling import VECTOR_BYTES, WARP_SIZE, ceil_div
@@ -105,14 +104,3 @@ def pass_shapes(
 
 def macros(shape: LaneShape | PassShape) -> dict[str, object]:
     return {name.upper(): value for name, value in shape._asdict().items()}
-
-
-def run_on_aligned_copies(
-    run: Callable[..., None], outputs: tuple[Tensor | None, ...], *inputs: object
-) -> None:
-    """For the rare view that starts between two vector boundaries."""
-    fresh = [None if each is None else torch.empty_like(each) for each in outputs]
-    run(*fresh, *(each.clone() if isinstance(each, Tensor) else each for each in inputs))
-    for output, result in zip(outputs, fresh, strict=True):
-        if output is not None and result is not None:
-            output.copy_(result)
