@@ -13,6 +13,7 @@ from opsdispatch.ops import gather, products
 from opsdispatch.ops.arguments import autocast_dtype
 from opsdispatch.ops.operator import is_plain_eager
 from opsdispatch.ops.pairs import Pairs
+from opsdispatch.ops.saved import forms, require_unchanged
 
 
 def can_fuse(x: Tensor, weight: Tensor, root: Tensor | None, bias: Tensor | None) -> bool:
@@ -56,12 +57,13 @@ class Convolution(torch.autograd.Function):
         if bias is not None:
             out.add_(bias)
         ctx.save_for_backward(x, weight, root, sums, weights)
-        ctx.constants = pairs, mean, backend
+        ctx.constants, ctx.forms = (pairs, mean, backend), forms((x, weight, root, sums, weights))
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         x, weight, root, sums, weights = ctx.saved_tensors
+        require_unchanged("RGCNConv", (x, weight, root, sums, weights), ctx.forms)
         ctx.maybe_clear_saved_tensors()  # so that `sums` can go before its gradient is made
         pairs, mean, backend = ctx.constants
         for_x, for_weight, for_root, for_bias = ctx.needs_input_grad[:4]

@@ -15,6 +15,7 @@ from opsdispatch.dispatch import Choice, record, selector
 from opsdispatch.dispatch.request import AUTO
 from opsdispatch.ops import bounds, products
 from opsdispatch.ops.operator import Function, is_plain, is_undisturbed
+from opsdispatch.ops.saved import Form, require_unchanged
 from opsdispatch.plugin import Run
 
 _remembered = selector.Memo()
@@ -73,9 +74,9 @@ class Product:
     def __init__(
         self, inputs: Tensor, other: Tensor, bias: Tensor | None, ordered: bool, request: str
     ) -> None:
-        self.segments, self.k, self.n = other.shape
+        self.segments, self.k, self.n = self._shape = other.shape
         self.device, self.request, self.precision = inputs.device, request, products.precision()
-        self.strides, self.has_bias = other.stride(), bias is not None
+        self._strides, self.has_bias = other.stride(), bias is not None
         self._like, self._rows = inputs.new_empty(0), inputs.shape[0]
         self._dtype, self._allocate = inputs.dtype, allocator(inputs.device)
         self._flags = products.matmul_flags(inputs, other, self.has_bias, ordered)
@@ -146,6 +147,24 @@ class Product:
             products.fill_leftover(out, ptr, order, choice.problem.leftover)
         return out
 
+    def saved_forms(self, rows: int) -> list[Form]:
+        """Of the inputs, the weights, the offsets and the order."""
+        values, integers = (self._dtype, self.device), (torch.int64, self.device)
+        operands = [((rows, self.k), *values), (self._shape, *values)]
+        return [*operands, ((self.segments + 1,), *integers), ((rows,), *integers)]
+
+    def still_takes(self, inputs: Tensor, other: Tensor | None, rows: int) -> bool:
+        """For saved operands, whose `.data` may have been set."""
+        if other is not None and not (
+            self._is(other, self._shape) and other.stride() == self._strides
+        ):
+            return False
+        return self._is(inputs, (rows, self.k))
+
+    def _is(self, tensor: Tensor, shape: tuple[int, ...]) -> bool:
+        is_alike = tensor.dtype is self._dtype and tensor.device == self.device
+        return is_alike and tensor.shape == shape and is_plain(tensor)
+
     def outer(
         self, inputs: Tensor, grad: Tensor, ptr: Tensor, order: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
@@ -175,7 +194,8 @@ class SegmentMatmul(Function):
         if grad is None:
             return None, None, None, None
         product, needs_grad = ctx.product, ctx.needs_input_grad
-        inputs, other, ptr, order = ctx.saved_tensors
+        inputs, other, ptr, order = saved = ctx.saved_tensors
+        rows = grad.shape[0]
         for_inputs, for_other, for_bias, _ = needs_grad
         if (
             torch.is_grad_enabled()  # this pass has derivatives too
@@ -183,10 +203,9 @@ class SegmentMatmul(Function):
             or not (for_other and for_bias == product.has_bias)
             or products.precision() != product.precision
             or ctx.is_hooked
-            or not (is_plain(inputs) and inputs.dtype is grad.dtype)  # `.data` may have been set
-            or (for_inputs and not (is_plain(other) and other.stride() == product.strides))
-            or (for_inputs and other.dtype is not grad.dtype)
+            or not product.still_takes(inputs, other, rows)
         ):
+            require_unchanged("segment_matmul", saved, product.saved_forms(rows))
             args = inputs, other, None, ptr, order, product.request
             return *products.PRODUCT_DERIVATIVES.backward(args, needs_grad, grad), None
         grad, d_inputs = grad.contiguous(), None

@@ -16,6 +16,8 @@ from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 from torch.utils._pytree import tree_map
 
+from opsdispatch.ops.saved import forms, require_unchanged
+
 library = torch.library.Library("opsdispatch", "DEF")
 
 Args = Sequence[Any]
@@ -212,6 +214,7 @@ def _differentiable(
         for position in derivatives.unused(ctx.needs_input_grad[1:]):
             tensors[position] = None
         ctx.save_for_backward(*tensors)
+        ctx.forms = forms(tensors)
         if takes_list:
             args = list(args[: places[0]]), *ctx.constants
         if modes is None:
@@ -228,6 +231,7 @@ def _differentiable(
 
     def saved(ctx: Any) -> list[Any]:
         args = list(ctx.saved_tensors)
+        require_unchanged(op._opname, args, ctx.forms)
         args[constants] = ctx.constants
         return args
 

@@ -92,12 +92,6 @@ def guard_product(
     check_plan("segment_matmul", ptr, order, inputs.shape[0], other.shape[0])
 
 
-def _require_readable(rows: Tensor, saved: Tensor, ptr: Tensor, order: Tensor | None) -> None:
-    """In a backward pass, a hook or a cast of the model may have changed what was saved."""
-    require_like("segment_matmul", "a saved operand", saved, rows, "the gradient")
-    require_plan_tensors(rows, ptr, order)
-
-
 def run_product(
     inputs: Tensor,
     other: Tensor,
@@ -107,7 +101,7 @@ def run_product(
     backend: str,
 ) -> Tensor:
     rows, (segments, k, n) = inputs.shape[0], other.shape
-    _require_readable(inputs, other, ptr, order)
+    require_plan_tensors(inputs, ptr, order)
     if not (other.is_contiguous() or other.mT.is_contiguous()):
         other = other.contiguous()
     flags = matmul_flags(inputs, other, bias is not None, order is not None)
@@ -131,7 +125,7 @@ def _outer_shapes(
 def run_outer(
     inputs: Tensor, grads: Tensor, ptr: Tensor, order: Tensor | None, with_sums: bool, backend: str
 ) -> tuple[Tensor, Tensor]:
-    _require_readable(grads, inputs, ptr, order)
+    require_plan_tensors(inputs, ptr, order)
     out, sums = _outer_shapes(inputs, grads, ptr, order, with_sums, backend)
     rows, (segments, k, n) = inputs.shape[0], out.shape
     flags = outer_flags(inputs, with_sums, order is not None)

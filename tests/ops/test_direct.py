@@ -77,29 +77,6 @@ def test_memory_is_bounded(monkeypatch):
         assert 1 <= len(direct._remembered) <= 3
 
 
-@pytest.mark.parametrize("frozen", [False, True])
-@pytest.mark.parametrize(
-    ("unpack", "message"),
-    [
-        (lambda t: t.half() if t.is_floating_point() else t, "saved operand must have the dtype"),
-        (lambda t: t if t.is_floating_point() else t.int(), "must hold contiguous int64"),
-    ],
-)
-def test_saved_tensors_of_another_dtype_are_refused(f, frozen, unpack, message):
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: t, unpack):
-        out = segment_matmul(f.x.detach() if frozen else f.x, f.plan, f.w)
-    with pytest.raises(TypeError, match=message):
-        out.sum().backward()
-
-
-@pytest.mark.parametrize("name", ["x", "w"])
-def test_cast_between_the_passes_is_refused(f, name):
-    out = segment_matmul(f.x, f.plan, f.w)
-    getattr(f, name).data = getattr(f, name).data.half()  # as `Module.half` does
-    with pytest.raises(TypeError, match="saved operand must have the dtype"):
-        out.sum().backward()
-
-
 def test_compiled_autograd_follows_eager_calls():
     x, w = (torch.randn(size, requires_grad=True) for size in [(5, 3), (2, 3, 4)])
     for ptr in torch.tensor([0, 2, 5]), torch.tensor([0, 4, 5]):

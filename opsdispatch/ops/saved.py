@@ -1,0 +1,34 @@
+"""Checks that what a backward pass gets is what the forward pass saved.
+
+Autograd notices writes, but not a hook or an assignment to `.data`, as casting or pruning a model
+does. A kernel would then read past the end of a tensor.
+"""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+Form = tuple[tuple[int, ...], torch.dtype, torch.device]
+
+
+def forms(tensors: Iterable[Tensor | None]) -> list[Form | None]:
+    return [None if each is None else (each.shape, each.dtype, each.device) for each in tensors]
+
+
+def require_unchanged(
+    function: str, tensors: Iterable[Tensor | None], saved: Iterable[Form | None]
+) -> None:
+    if torch.compiler.is_compiling():  # compiled autograd would be tied to these sizes
+        return
+    for now, before in zip(forms(tensors), saved, strict=True):
+        if now is not None and before is not None and now != before:
+            raise RuntimeError(
+                f"{function}: a tensor that was saved for the backward pass has changed "
+                f"from {_describe(before)} to {_describe(now)}"
+            )
+
+
+def _describe(form: Form) -> str:
+    shape, dtype, device = form
+    return f"{list(shape)} {dtype} on {device}"
