@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from opsdispatch.dispatch.sizes import sizes_of_class
 from opsdispatch.plugin import Device, Kernel, Problem, Run
 
 
@@ -47,8 +48,7 @@ class Target:
             k=k,
             n=n,
             heads=heads,
-            rows=1 << rows.bit_length(),
-            segments=1 << segments.bit_length(),
+            **sizes_of_class(self.op, rows, segments),
             flags=frozenset([*flags, "tf32"] if self.tf32 else flags),
         )
 

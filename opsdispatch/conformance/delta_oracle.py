@@ -77,7 +77,7 @@ def gated_delta_gradients(
     d_final: Tensor | None,
     scale: float,
 ) -> tuple[Tensor, ...]:
-    """Of `q` and `k` for each value head, `v`, `g`, `beta` if there is one, and the first state."""
+    """Of `q` and `k` for each value head, `v`, `g`, and `beta` and `initial` if given."""
     q, k = (x.repeat_interleave(v.shape[1] // x.shape[1], 1) for x in (q, k))
     first = _first_states(initial, ptr, v.shape[1], k.shape[2], v.shape[2])
     given = (x for x in (q, k, v, g, beta, first) if x is not None)
@@ -93,7 +93,7 @@ def gated_delta_gradients(
         total = total + scale * ((q[t, :, :, None] * state).sum(2) * d_out[t]).sum()
     if d_final is not None:
         total = total + (states * d_final).sum()
-    return torch.autograd.grad(total, leaves)
+    return torch.autograd.grad(total, leaves[:-1] if initial is None else leaves)
 
 
 def chunk_states(

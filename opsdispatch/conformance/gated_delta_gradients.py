@@ -1,6 +1,6 @@
 """The cases of the gated delta scan's gradients, which are those of the scan."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -11,13 +11,22 @@ from opsdispatch.conformance.gated_delta_scan import Data, DeltaCase
 from opsdispatch.conformance.judge import Truth, require_equal
 from opsdispatch.conformance.memory import Arena
 from opsdispatch.conformance.outputs import check_outputs
-from opsdispatch.plugin import FLOAT_DTYPES, Run, sum_dtype
+from opsdispatch.plugin import FLOAT_DTYPES, Problem, Run, sum_dtype
 
 _NAMES = "d_q", "d_k", "d_v", "d_g", "d_beta", "d_initial"
 
 
 @dataclass(frozen=True)
 class GradientsCase(DeltaCase):
+    def problem(self, target: Target) -> Problem:
+        posed = super().problem(target)
+        return replace(posed, flags=posed.flags | {"d_final"}) if self._has_d_final else posed
+
+    @property
+    def _has_d_final(self) -> bool:
+        """With an initial state, and in some cases without."""
+        return "initial" in self.flags or "beta" not in self.flags
+
     def check(self, run: Run, target: Target) -> None:
         arena, named = Arena(target.torch_device, self.misaligned), self.operands(target)
         random, ptr, scale = self.generator(), named["ptr"], 1.25 * self.k**-0.5
@@ -28,19 +37,19 @@ class GradientsCase(DeltaCase):
             for shape in ((*rows, self.n), states)
         )
         named["d_out"] = d_out.to(dtype)
-        named["d_final"] = (d_final / self.k).to(wide) if "initial" in self.flags else None
+        named["d_final"] = (d_final / self.k).to(wide) if self._has_d_final else None
         given = [None if each is None else arena.input(name, each) for name, each in named.items()]
         forms = [((*rows, width), dtype) for width in (self.k, self.k, self.n)]
         forms += [(rows, wide), (rows, wide), (states, wide)]
         outputs = {
             name: arena.output(name, *form)
             for name, form in zip(_NAMES, forms, strict=True)
-            if name != "d_beta" or "beta" in self.flags
+            if named[name.removeprefix("d_")] is not None
         }
         arguments = *map(outputs.get, _NAMES), *given, scale
         if ptr[-1] != rows[0]:
             arena.call(lambda: run(*arguments))
-            for name, output in outputs.items():
+            for name, output in outputs.items() if target.kernel.fills_leftover else ():
                 require_equal(name, output, torch.full_like(output, self.problem(target).leftover))
             return
         exact = delta_oracle.gated_delta_gradients(**named, scale=scale)

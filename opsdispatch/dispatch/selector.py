@@ -14,6 +14,7 @@ import torch
 from opsdispatch import environment
 from opsdispatch.dispatch.registry import describe, kernels_for, registry
 from opsdispatch.dispatch.request import AUTO, BackendError, Entry, parse
+from opsdispatch.dispatch.sizes import least_of_class, sizes_of_class
 from opsdispatch.plugin import Backend, Device, Kernel, Problem, Run, Unavailable
 
 _CACHED_CHOICES = 4096
@@ -34,6 +35,11 @@ class Choice:
     """The reasons of each other kernel, under `backend/kernel`."""
     run: Run = field(repr=False)
     fills_leftover: bool = field(repr=False)
+    entry: Entry = field(repr=False)
+    """The part of the request that it serves."""
+    device_index: int = field(repr=False)
+    is_doubted: bool = field(repr=False)
+    """Whether `auto` would have passed it over."""
 
     @property
     def op(self) -> str:
@@ -56,8 +62,8 @@ def select(
 ) -> Choice:
     """The kernel for a call with the device and dtype of `like`."""
     request = request or default_request()
-    row_bits, segment_bits = rows.bit_length(), segments.bit_length()
-    return _select(request, op, like.device, like.dtype, k, n, heads, row_bits, segment_bits, flags)
+    rows, segments = least_of_class(op, rows), least_of_class(op, segments)
+    return _select(request, op, like.device, like.dtype, k, n, heads, rows, segments, flags)
 
 
 def default_request() -> str:
@@ -73,8 +79,8 @@ def _select(
     k: int,
     n: int,
     heads: int,
-    row_bits: int,
-    segment_bits: int,
+    least_rows: int,
+    least_segments: int,
     flags: tuple[str, ...],
 ) -> Choice:
     problem = Problem(
@@ -84,8 +90,7 @@ def _select(
         k=k,
         n=n,
         heads=heads,
-        rows=1 << row_bits,
-        segments=1 << segment_bits,
+        **sizes_of_class(op, least_rows, least_segments),
         flags=frozenset(flags),
     )
     choice = _Search(problem, request).choose()
@@ -161,7 +166,7 @@ class _Search:
             able = sorted(self._candidates(entry), key=lambda c: (len(c.doubts), -c.kernel.rank))
             for place, candidate in enumerate(able):
                 if run := self._build(candidate):
-                    return self._settle(candidate, run, able[place + 1 :])
+                    return self._settle(entry, candidate, run, able[place + 1 :])
         hint = "Run `opsdispatch info` to see the backends."
         if Entry(AUTO) not in parse(self.request):
             hint = (
@@ -258,7 +263,9 @@ class _Search:
         self._reject(backend, kernel, f"{what}: {describe(error)}")
         _warn_once(f"the kernel {backend.name}/{kernel.name} {what}: {describe(error)}")
 
-    def _settle(self, winner: _Candidate, run: Run, losers: list[_Candidate]) -> Choice:
+    def _settle(
+        self, entry: Entry, winner: _Candidate, run: Run, losers: list[_Candidate]
+    ) -> Choice:
         label = f"{winner.backend.name}/{winner.kernel.name}"
         for loser in losers:
             self._reject(loser.backend, loser.kernel, *loser.doubts or [f"ranks below {label}"])
@@ -278,6 +285,9 @@ class _Search:
             MappingProxyType(self.rejected),
             run,
             winner.kernel.fills_leftover,
+            entry,
+            winner.device.index,
+            bool(winner.doubts),
         )
 
 
