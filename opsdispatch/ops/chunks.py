@@ -8,9 +8,11 @@ from opsdispatch.ops.operator import is_plain_eager
 _WIDEST = torch.complex128
 
 
-def _chunk_size(tokens: int, sequences: int) -> int:
-    """A chunk costs a state, and a sequence up to a chunk of padding."""
-    return 64 if tokens >= 128 * sequences else 32 if tokens >= 32 * sequences else 16
+def _chunk_size(tokens: int, sequences: int, head_size: int) -> int:
+    """A chunk costs a state and many squares of its size, and a sequence up to one of padding."""
+    if tokens >= 128 * sequences and head_size > 32:
+        return 64
+    return 32 if tokens >= 32 * sequences and head_size > 16 else 16
 
 
 def _take(x: Tensor, *index: Tensor | slice) -> Tensor:
@@ -32,9 +34,9 @@ class Chunks:
     sequence's NaN. An empty sequence has none to repeat, so it must be kept apart by the caller.
     """
 
-    def __init__(self, ptr: Tensor, tokens: int, heads: int) -> None:
+    def __init__(self, ptr: Tensor, tokens: int, heads: int, head_size: int) -> None:
         sequences, self._heads = ptr.shape[0] - 1, torch.arange(heads, device=ptr.device)[:, None]
-        self.size = size = _chunk_size(tokens, sequences)
+        self.size = size = _chunk_size(tokens, sequences, head_size)
         count = (tokens + sequences * (size - 1)) // size
         bounds = torch.arange(sequences + 1, device=ptr.device)
         self.ptr = (ptr.add(bounds, alpha=size - 1) // size).masked_fill(bounds == sequences, count)

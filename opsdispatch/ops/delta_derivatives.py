@@ -76,7 +76,7 @@ class _Chunked:
 
     def __init__(self, args: Args) -> None:
         q, k, v, g, beta, initial, ptr, scale, self._backend = args
-        self.chunks = chunks = Chunks(ptr, v.shape[0], v.shape[1])
+        self.chunks = chunks = Chunks(ptr, v.shape[0], v.shape[1], max(k.shape[2], v.shape[2]))
         self.dtype = dtype = operand_dtype(v)
         self._ptr: Tensor = ptr
         self._is_bad = ptr[-1] != v.shape[0]

@@ -115,8 +115,14 @@ def moved(x, device):
     ],
 )
 def test_lengths_around_the_ends_of_chunks(device, chunk, sizes):
-    given = problem(sizes)
+    given = problem(sizes, widths=(40, 5))
     passes = explain(check, given, device)[1:]
+    assert [f"chunk{chunk}" in each.problem.flags for each in passes] == [True, True]
+
+
+@pytest.mark.parametrize(("width", "chunk"), [(16, 16), (17, 32), (32, 32), (33, 64)])
+def test_a_chunk_is_not_much_longer_than_a_head_is_wide(width, chunk):
+    passes = explain(check, problem([200], widths=(4, width)), "cpu")[1:]
     assert [f"chunk{chunk}" in each.problem.flags for each in passes] == [True, True]
 
 
