@@ -1,6 +1,7 @@
 """`Segments`: which rows belong to which segment."""
 
 import operator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -65,7 +66,8 @@ class Segments:
             num_types = operator.index(num_types)
         if num_types < 0:
             raise ValueError(f"Segments.from_types: num_types must be 0 or more, got {num_types}")
-        ptr, order = group_by_key(type_vec, num_types, "Segments.from_types:type_vec")
+        with _fit_for_training():
+            ptr, order = group_by_key(type_vec, num_types, "Segments.from_types:type_vec")
         return Segments(_ptr=ptr, _order=order)
 
     @property
@@ -80,8 +82,9 @@ class Segments:
 
     def to(self, device: torch.device | str | int) -> "Segments":
         """The same plan on another device, which saves a host plan its copy at every call."""
-        order = None if self._order is None else self._order.to(device)
-        return Segments(_ptr=self._ptr.to(device), _order=order, _end=self._end)
+        with _fit_for_training():
+            order = None if self._order is None else self._order.to(device)
+            return Segments(_ptr=self._ptr.to(device), _order=order, _end=self._end)
 
     def __repr__(self) -> str:
         order = "" if self._order is None else f", order={self._order}"
@@ -114,6 +117,13 @@ class Segments:
         return True
 
 
+def _fit_for_training() -> AbstractContextManager[object]:
+    """A plan outlives an evaluation, and autograd cannot save what inference mode has made."""
+    if not is_recording() and torch.is_inference_mode_enabled():
+        return torch.inference_mode(False)
+    return nullcontext()
+
+
 def _offsets(function: str, ptr: Integers) -> Tensor:
     ptr = integer_vector(function, "ptr", ptr)
     if not is_tracing() and ptr.shape[0] == 0:
@@ -122,7 +132,8 @@ def _offsets(function: str, ptr: Integers) -> Tensor:
 
 
 def _from_offsets(ptr: Tensor, label: str) -> Segments:
-    ptr = check_ptr(ptr, ANY_ROWS, label)
+    with _fit_for_training():
+        ptr = check_ptr(ptr, ANY_ROWS, label)
     if not has_values(ptr):
         return Segments(_ptr=ptr)
     if not ptr.is_cuda:

@@ -52,3 +52,17 @@ def test_plan_whose_leaves_were_cast_reaches_no_kernel(example):
     plan = tree_map(torch.Tensor.int, Segments.from_types(f.types, 3))
     with pytest.raises(TypeError, match=r"int64.*got torch\.int32"):
         typed_matmul(f.x, plan, f.w)
+
+
+@pytest.mark.parametrize("kind", ["ptr", "sizes", "types", "moved"])
+def test_a_plan_from_inference_mode_serves_training(device, kind):
+    with torch.inference_mode():
+        plan = {
+            "ptr": lambda: Segments.from_ptr(torch.tensor([0, 1, 3], device=device)),
+            "sizes": lambda: Segments.from_sizes(torch.tensor([1, 2], device=device)),
+            "types": lambda: Segments.from_types(torch.tensor([1, 0, 1], device=device), 2),
+            "moved": lambda: Segments.from_types([1, 0, 1], 2).to(device),
+        }[kind]()
+    weight = torch.ones(2, 1, 1, device=device, requires_grad=True)
+    typed_matmul(torch.ones(3, 1, device=device), plan, weight).sum().backward()
+    assert weight.grad.flatten().tolist() == [1, 2]
