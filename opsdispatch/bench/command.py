@@ -21,7 +21,7 @@ SECONDS = {"cpu": 0.3, "cuda": 0.1}
 
 
 def run(arguments: argparse.Namespace) -> int:
-    """Returns 1 if any call of ours was wrong or raised."""
+    """Returns 1 if any call of ours was wrong or raised, and 2 if none was made."""
     if arguments.list:
         for workload in WORKLOADS.values():
             shapes = ", ".join(f"{k}x{n}" for k, n in workload.shapes)
@@ -29,19 +29,20 @@ def run(arguments: argparse.Namespace) -> int:
         return 0
     machine, records = _saved(arguments) if arguments.from_json else _measured(arguments)
     print(f"\n{report.summary(records)}", flush=True)
-    faults = sum(
-        row["role"] == "ours" and row["status"] in ("wrong", "failed")
-        for record in records
-        for row in record["rows"]
-    )
-    if faults:
+    ours = [row["status"] for record in records for row in record["rows"] if row["role"] == "ours"]
+    if faults := ours.count("wrong") + ours.count("failed"):
         print(f"\nCalls of ours that were wrong or raised: {faults}", file=sys.stderr)
+    elif "timed" not in ours:
+        print("\nNo call of ours was timed.", file=sys.stderr)
+        return 2
     if arguments.chart:
         chart.draw(arguments.chart, records, machine)
     return 1 if faults else 0
 
 
 def _saved(arguments: argparse.Namespace) -> tuple[Record, list[Record]]:
+    if arguments.json:
+        raise SystemExit("--json takes new measurements, and --from-json makes none")
     machines: Record = {}
     records: list[Record] = []
     for path in arguments.from_json:

@@ -53,7 +53,9 @@ def _run(arguments: argparse.Namespace) -> int:
         "not_checked": _unavailable() if arguments.backend is None else {},
     }
     print(json.dumps(report, indent=2) if arguments.json else "\n".join(_lines(report)))
-    return _FAILED if any(row["failures"] for row in rows) else 0
+    if any(row["failures"] for row in rows):
+        return _FAILED
+    return 0 if any(row["passed"] for row in rows) else _NOT_RUN
 
 
 def _plan(arguments: argparse.Namespace) -> Plan:
@@ -140,7 +142,7 @@ def _row(target: Target, results: Sequence[Result]) -> dict[str, Any]:
         "tensors": str(target.torch_device),
         "status": status.value,
         **{each.value: counts[each] for each in Status},
-        "reasons": list(dict.fromkeys(declined)),
+        "reasons": list(dict.fromkeys(each for why in declined for each in why.split("; "))),
         "failures": [
             {"case": result.case.name, "detail": result.detail, "command": _command(result)}
             for result in results

@@ -92,6 +92,7 @@ def test_a_chart_is_drawn_at_once_or_from_saved_results(tmp_path):
         (["forward", "--backend", "cuda"], "no tensors here suit"),
         (["--from-json", "missing.json"], "cannot read"),
         (["--from-json", "other.json"], "was not written by"),
+        (["--from-json", "other.json", "--json", "new.json"], "--from-json makes none"),
     ],
 )
 def test_it_refuses_before_measuring(monkeypatch, tmp_path, capsys, options, message):
@@ -101,6 +102,11 @@ def test_it_refuses_before_measuring(monkeypatch, tmp_path, capsys, options, mes
     with pytest.raises(SystemExit, match=message):
         bench(*options, *SMALL)
     assert not capsys.readouterr().out
+
+
+def test_timing_nothing_of_ours_is_no_success(capsys):
+    assert bench("forward", *SMALL, "--backend", "cpu", "--without", "") == 2
+    assert "No call of ours was timed" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

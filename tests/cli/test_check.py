@@ -88,6 +88,10 @@ def test_unsupported_is_not_a_failure(check):
     assert check("--backend", "mine/picky", *QUICK)[0] == 0
 
 
+def test_a_backend_that_declines_every_case_has_not_passed(check):
+    assert check("--backend", "mine/right", "--dtype", "float16", *QUICK)[0] == 2
+
+
 def test_json_covers_every_backend_and_progress_stays_out_of_it(check):
     options = ["--op", "segment_matmul", "--dtype", "float32", "--tensors", "cpu", *QUICK]
     status, text, progress = check("--json", *options)
