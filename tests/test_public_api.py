@@ -15,12 +15,15 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch
 
 import opsdispatch
 from opsdispatch import cli
+from opsdispatch.bench import SUITES
 
 RECORD = Path(__file__).with_name("public_api.txt")
 MODULES = ("opsdispatch", "opsdispatch.nn", "opsdispatch.plugin", "opsdispatch.conformance")
+ENTRY_FIELDS = ("op", "backend", "kernel", "rejected")
 
 
 class Unprintable:
@@ -61,7 +64,7 @@ def describe_class(name, kind):
         return
     if issubclass(kind, Exception):
         yield from (f"{name} is a {base.__name__}" for base in kind.__bases__)
-    if "__init__" in vars(kind):
+    if "__init__" in vars(kind) and signature(kind.__init__) != "(self)":
         yield f"{name}.__init__{signature(kind.__init__)}"
     for member in {*vars(kind), *inspect.get_annotations(kind)}:
         if not member.startswith("_"):
@@ -90,15 +93,27 @@ def command_parser():
     return parse_args.call_args.args[0]
 
 
+def describe_operators():
+    """Scripted, traced and exported models hold their names and arguments."""
+    for schema in torch._C._jit_get_all_schemas():
+        if schema.name.startswith("opsdispatch::"):
+            yield str(schema).translate(str.maketrans("()", "<>"))
+
+
 def present():
     lines = set(describe_command(command_parser()))
+    lines.update(f"$ opsdispatch bench {suite}" for suite in SUITES)
+    (entry,) = opsdispatch.explain(opsdispatch.scan, torch.ones(1))
+    lines.update(
+        f"opsdispatch.explain gives .{name}" for name in ENTRY_FIELDS if hasattr(entry, name)
+    )
     for module in map(importlib.import_module, MODULES):
         for name in module.__all__:
             lines.update(describe(f"{module.__name__}.{name}", getattr(module, name)))
     for package in opsdispatch, importlib.import_module("opsdispatch.backends"):
         for path in Path(package.__file__).parent.rglob("*.py"):
             lines.update(re.findall(r'"(OPSDISPATCH_[A-Z_]+)"', path.read_text(encoding="utf-8")))
-    return sorted(lines)
+    return sorted({*lines, *describe_operators()})
 
 
 def parameters(line):
