@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from opsdispatch.ops.operator import is_plain_eager
+from opsdispatch.ops.plans import segments_at
 
 _WIDEST = torch.complex128
 
@@ -44,14 +45,14 @@ class Chunks:
         shifts = ptr.sub(self.ptr, alpha=size)
 
         slots = torch.arange(count * size, device=ptr.device)
-        owners = torch.searchsorted(self.ptr[1:], slots[:count], right=True).view(count, 1, 1)
+        owners = segments_at(self.ptr, slots[:count]).view(count, 1, 1)
         rows, lasts = slots.view(count, 1, size) + shifts[owners], ptr[1:][owners] - 1
         self.is_token = (rows <= lasts).expand(count, heads, size).flatten(0, 1)
         self._rows = rows.minimum(lasts).clamp(min=0)
 
         # After a bad `ptr` the tokens have no sequence, and land in the last one's padding.
         positions = slots[:tokens]
-        places = positions - shifts[torch.searchsorted(ptr[1:-1], positions, right=True)]
+        places = positions - shifts[segments_at(ptr, positions).clamp(max=sequences - 1)]
         self._places = places // size, slice(None), places % size
 
     def cut(self, x: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 from opsdispatch.dispatch import record, select
 from opsdispatch.ops import bounds
 from opsdispatch.ops.operator import Args, Needs, add_terms, define
-from opsdispatch.ops.plans import group_by_key, require_plan_tensors
+from opsdispatch.ops.plans import group_by_key, require_plan_tensors, segments_at
 from opsdispatch.plugin import sum_dtype
 
 
@@ -37,8 +37,8 @@ class Links(NamedTuple):
             return self.owner
         count = rows if self.index is None else self.index.shape[0]
         positions = torch.arange(count, device=self.ptr.device)
-        # Without the last offset, even the positions that a bad `ptr` left out have a segment.
-        return torch.searchsorted(self.ptr[1:-1], positions, right=True)
+        # Even the positions that a bad `ptr` left out get a segment.
+        return segments_at(self.ptr, positions).clamp(max=torch.sym_max(self.ptr.shape[0] - 2, 0))
 
     def backwards(self, rows: int, weight: Tensor | None) -> tuple["Links", Tensor | None]:
         """The links from rows to segments, and their weights."""

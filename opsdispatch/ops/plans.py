@@ -28,6 +28,12 @@ def one_segment(rows: int, device: torch.device) -> Tensor:
     return torch.arange(0, 2 * rows, rows, device=device)  # one kernel less
 
 
+def segments_at(ptr: Tensor, positions: Tensor) -> Tensor:
+    """The segment of each position; for a leftover one, the number of segments."""
+    # Not in `ptr[1:]`: on a GPU, torch 2.11's inductor searches a slice from the start of its base.
+    return torch.searchsorted(ptr, positions, right=True) - 1
+
+
 def require_plan_tensors(inputs: Tensor, *vectors: Tensor | None) -> None:
     """A pytree map or a traced program can hand over a plan that no kernel could read."""
     device = inputs.device

@@ -10,7 +10,7 @@ from torch import Tensor
 from opsdispatch.dispatch import Choice, record, select
 from opsdispatch.ops import bounds
 from opsdispatch.ops.operator import Args, Derivatives, Needs, add_terms, define
-from opsdispatch.ops.plans import require_plan_tensors
+from opsdispatch.ops.plans import require_plan_tensors, segments_at
 from opsdispatch.plugin import sum_dtype
 
 
@@ -83,7 +83,7 @@ class _Track(NamedTuple):
         """Each segment's state at all its positions, and zeros at leftover ones."""
         positions = torch.arange(x.shape[1], device=x.device)
         padded = torch.cat([states, states.new_zeros(1, *states.shape[1:])])
-        return padded[torch.searchsorted(self.ptr[1:], positions, right=True)].transpose(0, 1)
+        return padded[segments_at(self.ptr, positions)].transpose(0, 1)
 
     def scan(self, x: Tensor, op: str, exclusive: bool = False) -> Tensor:
         out: Tensor = scan_operator(x, self.ptr, op, exclusive, self.reverse, self.backend)

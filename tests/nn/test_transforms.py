@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.checkpoint import checkpoint
 
 convs = pytest.mark.parametrize("name", ["RGCNConv", "HGTConv"])
+ON_A_GPU = "inductor" if torch.cuda.is_available() else "aot_eager"  # which is quicker
 
 
 @pytest.fixture(autouse=True)
@@ -19,8 +20,8 @@ def _fresh_compiler():
     ("name", "options", "kind", "backend"),
     [
         ("RGCNConv", {}, "features", "inductor"),
-        ("RGCNConv", {"num_blocks": 2, "decomposed_layers": 2}, "weighted", "aot_eager"),
-        ("FastRGCNConv", {"num_bases": 2}, "featureless", "aot_eager"),
+        ("RGCNConv", {"num_blocks": 2, "decomposed_layers": 2}, "weighted", ON_A_GPU),
+        ("FastRGCNConv", {"num_bases": 2}, "featureless", ON_A_GPU),
     ],
     ids=["inductor", "weighted blocks", "featureless bases"],
 )
@@ -51,6 +52,13 @@ def test_one_graph_even_without_fullgraph(case, outcome, name):
     compiled = torch.compile(c.ours, backend=counter)
     assert_close(outcome(compiled, *c.inputs), outcome(c.theirs, *c.inputs))
     assert counter.frame_count == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["HeteroDictLinear", "FastRGCNConv", "HGTConv"])
+def test_inductors_gpu_code_equals_stock(cuda, case, outcome, name):
+    c = case(cuda)
+    assert_close(outcome(torch.compile(c.ours), *c.inputs), outcome(c.theirs, *c.inputs))
 
 
 @pytest.mark.parametrize("name", ["RGCNConv"])
