@@ -1,5 +1,6 @@
 """Launches the gated delta scan: token by token, or in chunks on tensor cores."""
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -15,9 +16,8 @@ from opsdispatch.plugin import FLOAT_DTYPES, Device, Kernel, Problem, Run
 LAYOUT = "10Qq4iqdif"
 PREPARE_WARPS = 4
 
-# Up to these, an H100 goes token by token in less time than the host needs for a call.
-_FEW_TOKENS = 128
-_FEW_PRODUCTS = 2**27
+# Below this a call is bound by the host, where the chunked kernel's second launch costs more.
+_HOST_MICROSECONDS = 60
 
 
 def variant(source: str, problem: Problem, shape: LaneShape | PassShape, **sizes: int) -> Variant:
@@ -68,8 +68,7 @@ def stage_bytes(problem: Problem, shape: PassShape) -> int:
 
 
 def mean_length(problem: Problem) -> float:
-    """To within a factor of two."""
-    return problem.rows / max(problem.segments, 1)
+    return problem.least_rows / max(problem.least_segments, 1)
 
 
 def _chunked_shape(problem: Problem, chip: Chip) -> PassShape:
@@ -127,11 +126,18 @@ def _build_chunked(problem: Problem, device: Device) -> Run:
     return run
 
 
+def _recurrent_microseconds(problem: Problem) -> float:
+    """Fitted on an H100. The lengths are not known, so the longest is guessed from their number."""
+    segments, mean = max(problem.least_segments, 1), mean_length(problem)
+    load = segments * problem.heads * (problem.k + 64) * problem.n / (32 * 192 * 128)
+    longest = mean * max(1 + math.log(segments / 2), 1)
+    return 6 + 0.6 * load + max(0.3 * longest, (0.1 + 0.13 * load) * mean)
+
+
 def _not_worth_chunks(problem: Problem, device: Device) -> Iterator[str]:
-    products = problem.rows * problem.heads * problem.k * problem.n
     if mean_length(problem) <= 1:
         yield "gains nothing on sequences of one token"
-    elif problem.rows <= _FEW_TOKENS and products <= _FEW_PRODUCTS:
+    elif _recurrent_microseconds(problem) <= _HOST_MICROSECONDS:
         yield "gains less on so few tokens than its second launch costs"
 
 

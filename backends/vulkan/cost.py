@@ -51,9 +51,9 @@ def sum_should_not(problem: Problem, device: Device) -> Iterator[str]:
 
 def is_too_short_for_chunks(problem: Problem) -> bool:
     """Chunks take a second dispatch, which counts for less the more states there are."""
-    elements = problem.segments // 2 * problem.heads * problem.k * problem.n
-    least_tokens = 6 + 20 / max(1, elements / _STATE_ELEMENTS_AT_ONCE)
-    return problem.rows < least_tokens * problem.segments
+    elements = problem.least_segments * problem.heads * problem.k * problem.n
+    most_tokens = 7 + 36 / max(1, elements / _STATE_ELEMENTS_AT_ONCE)
+    return problem.least_rows <= most_tokens * problem.least_segments
 
 
 def delta_should_not(kernel: str, problem: Problem, device: Device) -> Iterator[str]:

@@ -29,6 +29,8 @@ Scan = Callable[[Sequence[Tensor]], tuple[Tensor, Tensor]]
 TOKENS = 8192
 MOST_SEQUENCES = 256  # each has a final state, as large as 64 tokens
 TRAINED_SEQUENCES = 1, 16
+# Sequences and their tokens, around where a GPU's two algorithms cross over.
+SMALL_CALLS = (1, 16), (1, 128), (1, 190), (1, 256), (4, 64), (4, 100), (16, 16), (16, 24)
 
 
 def jobs(settings: Settings) -> Iterator[Job]:
@@ -39,6 +41,8 @@ def jobs(settings: Settings) -> Iterator[Job]:
         for length in lengths:
             shape = Shape(min(TOKENS // length, MOST_SEQUENCES), length, heads, each)
             yield partial(measure, shape, precision, False, settings)
+        for size in () if is_host else SMALL_CALLS:
+            yield partial(measure, Shape(*size, heads, each), precision, False, settings)
         for count in TRAINED_SEQUENCES:
             shape = Shape(count, TOKENS // count, heads, each)
             yield partial(measure, shape, precision, True, settings)

@@ -32,7 +32,7 @@ from opsdispatch.plugin import Device
 KERNELS = "coopmat2", "coopmat", "recurrent"
 HEADS = 32
 LARGE = (1, 8192), (16, 512)  # sequences, and the tokens of each
-SHORT = tuple((16, length) for length in (64, 16, 4, 1))
+SHORT = (16, 64), (16, 16), (16, 8), (16, 1), (4, 24), (4, 16), (1, 48), (1, 32)
 
 
 def jobs(settings: Settings) -> Iterator[Job]:

@@ -10,6 +10,7 @@ import torch
 from opsdispatch.backends.cuda import chunk_states, delta, delta_gradients
 from opsdispatch.backends.cuda.compiler import compile_variant
 from opsdispatch.backends.cuda.runtime import Chip
+from opsdispatch.dispatch.sizes import sizes_of_class
 from opsdispatch.plugin import Device, Problem
 
 CHIPS = {
@@ -26,8 +27,9 @@ VARIANTS = {
 }
 
 
-def problem(dtype, k, n, length, segments=2, flags=""):
-    sizes = {"k": k, "n": n, "heads": 32, "rows": length * segments, "segments": segments}
+def problem(dtype, k, n, length, segments=1, flags=""):
+    sizes = {"k": k, "n": n, "heads": 32}
+    sizes |= sizes_of_class("gated_delta_scan", length * segments, segments)
     return Problem(
         op="", device=torch.device("cuda"), dtype=dtype, flags=frozenset(flags.split()), **sizes
     )
@@ -62,7 +64,7 @@ def test_variant_compiles(kernel, architecture, posed):
 
 def test_chunks_of_any_head_size_fit_the_least_shared_memory():
     chip = CHIPS["sm_86"]
-    for k, length, segments in itertools.product(range(8, 257, 8), (1, 64, 8192), (2, 512)):
+    for k, length, segments in itertools.product(range(8, 257, 8), (1, 64, 8192), (1, 512)):
         posed = problem(torch.bfloat16, k, 256, length, segments, "beta")
         _, shape = delta.chunked_variant(posed, chip)
         assert shape.keys >= k
@@ -71,7 +73,14 @@ def test_chunks_of_any_head_size_fit_the_least_shared_memory():
 
 @pytest.mark.parametrize(
     ("length", "segments", "is_doubted"),
-    [(1, 512, True), (16, 2, True), (16, 512, False), (8192, 2, False)],
+    [
+        (1, 256, True),
+        (4, 256, False),
+        (16, 16, True),
+        (32, 16, False),
+        (190, 1, True),
+        (192, 1, False),
+    ],
 )
 def test_only_single_tokens_and_tiny_calls_go_token_by_token(length, segments, is_doubted):
     chunked, recurrent = delta.KERNELS

@@ -7,6 +7,7 @@ import torch
 
 from opsdispatch.backends.vulkan import cost, delta_tiling
 from opsdispatch.backends.vulkan.adapter import Adapter, MatrixShape
+from opsdispatch.dispatch.sizes import sizes_of_class
 from opsdispatch.plugin import Problem
 
 
@@ -71,8 +72,9 @@ def test_blocks_are_narrow_while_the_states_are_few(segments, n, width):
 
 @pytest.mark.parametrize(
     ("sequences", "tokens", "is_short"),
-    [(1, 16, True), (1, 32, False), (32, 4, True), (32, 8, False)],
+    [(1, 32, True), (1, 48, False), (4, 16, True), (4, 24, False), (16, 8, True), (16, 12, False)],
 )
 def test_many_states_go_in_chunks_sooner(sequences, tokens, is_short):
-    problem = dataclasses.replace(PROBLEM, rows=2 * sequences * tokens, segments=2 * sequences)
+    sizes = sizes_of_class("gated_delta_scan", sequences * tokens, sequences)
+    problem = dataclasses.replace(PROBLEM, **sizes)
     assert cost.is_too_short_for_chunks(problem) == is_short
