@@ -1,5 +1,6 @@
 """Whether a fused forward pass would skip something that the user put in PyG's way."""
 
+from types import MethodType
 from typing import Any
 
 import torch
@@ -56,7 +57,7 @@ def _has_plain_parameters(module: Module) -> bool:
 def passes_messages_plainly(layer: Any, pyg_class: Any) -> bool:
     """Whether `propagate` would run the steps of PyG's own layer, and nothing else."""
     cls, own = type(layer), layer.__dict__
-    propagate = getattr(own["propagate"], "__func__", None) if "propagate" in own else cls.propagate
+    propagate = _function_of(own["propagate"]) if "propagate" in own else cls.propagate
     return (
         not layer.explain
         and layer.node_dim == 0
@@ -70,6 +71,11 @@ def passes_messages_plainly(layer: Any, pyg_class: Any) -> bool:
             or _is_generated(propagate, pyg_class)  # bound before `accelerate`
         )
     )
+
+
+def _function_of(method: Any) -> Any:
+    """Not by `getattr`, to which torch 2.11's compiler gives the default."""
+    return method.__func__ if isinstance(method, MethodType) else None
 
 
 def _runs_stock_steps(layer: Any, pyg_class: Any) -> bool:

@@ -7,8 +7,9 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.checkpoint import checkpoint
 
+from opsdispatch import explain
+
 convs = pytest.mark.parametrize("name", ["RGCNConv", "HGTConv"])
-ON_A_GPU = "inductor" if torch.cuda.is_available() else "aot_eager"  # which is quicker
 
 
 @pytest.fixture(autouse=True)
@@ -20,10 +21,14 @@ def _fresh_compiler():
     ("name", "options", "kind", "backend"),
     [
         ("RGCNConv", {}, "features", "inductor"),
-        ("RGCNConv", {"num_blocks": 2, "decomposed_layers": 2}, "weighted", ON_A_GPU),
-        ("FastRGCNConv", {"num_bases": 2}, "featureless", ON_A_GPU),
+        ("RGCNConv", {"num_blocks": 2, "decomposed_layers": 2}, "weighted", "aot_eager"),
+        ("FastRGCNConv", {"num_bases": 2}, "featureless", "aot_eager"),
+        pytest.param("RGCNConv", {"num_blocks": 2}, "weighted", "inductor", marks=pytest.mark.gpu),
+        pytest.param(
+            "RGCNConv", {"num_bases": 2}, "featureless", "inductor", marks=pytest.mark.gpu
+        ),
     ],
-    ids=["inductor", "weighted blocks", "featureless bases"],
+    ids=["inductor", "weighted blocks", "featureless bases", "inductor blocks", "inductor bases"],
 )
 def test_compile(device, twins, graph, features, outcome, name, options, kind, backend):
     layer = twins(name, 16, 16, 4, device=device, **options)[0]
@@ -36,6 +41,7 @@ def test_compile(device, twins, graph, features, outcome, name, options, kind, b
         expected = outcome(layer, *inputs)
         for _ in range(2):  # the program must not have overwritten the plan that was kept
             assert_close(outcome(compiled, *inputs), expected)
+        assert explain(compiled, *inputs), "PyG's own forward ran"
 
     check(60)
     with torch.compiler.set_stance("fail_on_recompile"):
