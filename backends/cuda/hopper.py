@@ -210,11 +210,14 @@ def _should_not(problem: Problem, device: Device) -> Iterator[str]:
     is_tf32, is_outer = problem.dtype == torch.float32, problem.op == "segment_outer"
     is_short = has_short_segments(problem)
     is_narrow = max(problem.k, problem.n) <= 256
+    # Beside a plan's launches the host sets the pace for longer, and here it has maps to make.
+    is_gathered = "order" in problem.flags and not (is_outer and problem.n > 128)
+    few_rows = 2 * _MANY_ROWS if is_gathered else _MANY_ROWS
     if problem.n <= (64 if (is_tf32 or is_outer) and not is_short else 128) or problem.k <= 64:
         yield "has tiles that are too wide for these rows"
     elif is_narrow and is_short and is_outer:
         yield "is slower on short segments"
-    elif is_narrow and not is_short and problem.rows < _MANY_ROWS:
+    elif is_narrow and not is_short and problem.rows < few_rows:
         yield "is slower on so few rows"
 
 

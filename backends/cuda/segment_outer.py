@@ -24,12 +24,17 @@ _SEGMENTS_THAT_FILL_A_CHIP = 1024
 FINISHING_THREADS = 256
 
 
+def _is_small(problem: Problem) -> bool:
+    """Whether large tiles would leave multiprocessors idle. A segment costs about 64 rows."""
+    return max(problem.k, problem.n) <= 128 and problem.rows + 64 * problem.segments < 100_000
+
+
 def _shape(problem: Problem, math: str) -> Shape:
     if math == "kSimt":
         return SIMT_SHAPE
     if problem.dtype.itemsize == 4 and problem.n <= 32 and problem.k > 64:
         return Shape(128, 32, 32, 32, 32, stages=2, min_blocks=4)
-    if min(problem.k, problem.n) <= 64:
+    if min(problem.k, problem.n) <= 64 or (math == "kSplit" and _is_small(problem)):
         return Shape(64, 64, 32, 32, 32, stages=3, min_blocks=4)
     stages = 4 if problem.dtype.itemsize == 2 else 3
     return Shape(128, 128, 32, 64, 64, stages=stages, min_blocks=2)

@@ -30,7 +30,7 @@ TOKENS = 8192
 MOST_SEQUENCES = 256  # each has a final state, as large as 64 tokens
 TRAINED_SEQUENCES = 1, 16
 # Sequences and their tokens, around where a GPU's two algorithms cross over.
-SMALL_CALLS = (1, 16), (1, 128), (1, 190), (1, 256), (4, 64), (4, 100), (16, 16), (16, 24)
+SMALL_CALLS = (1, 16), (1, 128), (1, 220), (1, 256), (2, 170), (4, 100), (8, 55), (16, 16), (16, 24)
 
 
 def jobs(settings: Settings) -> Iterator[Job]:

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-# The scan's algorithms cross over sharply, so it has four classes for each power of two.
-_SIGNIFICANT_BITS = {"gated_delta_scan": 3}
+# The scan's algorithms cross over sharply, so it has eight classes for each power of two.
+_SIGNIFICANT_BITS = {"gated_delta_scan": 4}
 
 
 def least_of_class(op: str, count: int) -> int:

@@ -3,7 +3,7 @@ import pytest
 from opsdispatch.dispatch.sizes import sizes_of_class
 
 
-@pytest.mark.parametrize(("op", "nearness"), [("segment_matmul", 0.5), ("gated_delta_scan", 0.8)])
+@pytest.mark.parametrize(("op", "nearness"), [("segment_matmul", 0.5), ("gated_delta_scan", 8 / 9)])
 def test_a_class_holds_its_counts(op, nearness):
     for count in [*range(600), 2**40 - 1, 2**40]:
         sizes = sizes_of_class(op, count, count)

@@ -78,8 +78,8 @@ def test_chunks_of_any_head_size_fit_the_least_shared_memory():
         (4, 256, False),
         (16, 16, True),
         (32, 16, False),
-        (190, 1, True),
-        (192, 1, False),
+        (200, 1, True),
+        (210, 1, False),
     ],
 )
 def test_only_single_tokens_and_tiny_calls_go_token_by_token(length, segments, is_doubted):
