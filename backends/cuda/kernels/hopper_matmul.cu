@@ -31,9 +31,14 @@ struct Arguments {
     for (u64 turn = blockIdx.x; turn < u64(runs) * across; turn += gridDim.x) {
       const unsigned first = turn / across * run_length;
       const int left = turn % across * kWidth;
-      for (unsigned slot = first; slot < first + run_length; ++slot) {
-        const Piece piece = find_piece(ptr, segments, rows, kLength, slot);
-        if (piece.rows > 0) visit(int(piece.segment), int(piece.begin), piece.rows, left);
+      int segment = 0, begin = 0, end = 0;
+      for (unsigned slot = first; slot < first + run_length; ++slot, begin += kHeight) {
+        if (begin >= end) {  // a search waits for memory, so none is made within a segment
+          const Piece piece = find_piece(ptr, segments, rows, kLength, slot);
+          segment = piece.segment, end = piece.segment_end;
+          begin = min(piece.begin, piece.segment_end);
+        }
+        if (begin < end) visit(segment, begin, min(end - begin, kHeight), left);
       }
     }
   }
