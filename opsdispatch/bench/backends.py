@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from opsdispatch.dispatch.registry import registry
+from opsdispatch.dispatch.registry import kernels_for, registry
 from opsdispatch.dispatch.request import parse
 from opsdispatch.plugin import Unavailable
 
@@ -28,6 +28,16 @@ def present(device: torch.device) -> list[str]:
             ):
                 names.append(name)
     return names
+
+
+def kernels(device: torch.device, op: str) -> list[str]:
+    """A request for each kernel that those backends have for the op."""
+    every = (
+        f"{name}/{kernel.name}"
+        for name in present(device)
+        for kernel in kernels_for(registry().backends[name], op)
+    )
+    return list(dict.fromkeys(every))
 
 
 def plugins(device: torch.device) -> list[str]:

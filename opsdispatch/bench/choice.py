@@ -9,7 +9,6 @@ from opsdispatch.bench.comparison import Case, Comparison, Job, against_best_ker
 from opsdispatch.bench.products import Forward, Product, WeightGradient
 from opsdispatch.bench.settings import Settings
 from opsdispatch.bench.workloads import Precision, Workload
-from opsdispatch.dispatch.registry import kernels_for, registry
 
 # Each one's primitive, its product, and whether the types are shuffled.
 VARIANTS: dict[str, tuple[str, type[Product], bool]] = {
@@ -31,11 +30,7 @@ def measure(
     op, kind, is_shuffled = VARIANTS[variant]
     product = kind(workload, k, n, precision, settings.device)
     contender = product.shuffled if is_shuffled else product.in_order
-    kernels = dict.fromkeys(
-        f"{name}/{kernel.name}"
-        for name in backends.present(settings.device)
-        for kernel in kernels_for(registry().backends[name], op)
-    )
+    kernels = backends.kernels(settings.device, op)
     contenders = [contender(request, request) for request in (settings.backend or "auto", *kernels)]
     contenders[0] = replace(contenders[0], name="chosen")
     case = Case(workload, precision, k, n, variant)

@@ -22,7 +22,6 @@ from opsdispatch.bench.comparison import (
 from opsdispatch.bench.delta_inputs import Inputs, Shape, worst_error
 from opsdispatch.bench.settings import Settings
 from opsdispatch.bench.workloads import FLOAT32, PRECISIONS, Precision
-from opsdispatch.dispatch.registry import kernels_for, registry
 
 Scan = Callable[[Sequence[Tensor]], tuple[Tensor, Tensor]]
 
@@ -59,12 +58,8 @@ def measure(shape: Shape, precision: Precision, backward: bool, settings: Settin
 
         return replace(_contender(name, scan, inputs, backward), plan=REUSED)
 
-    kernels = [
-        f"{name}/{kernel.name}"
-        for name in backends.present(device)
-        for kernel in kernels_for(registry().backends[name], "gated_delta_scan")
-        if name != "reference"
-    ]
+    every = backends.kernels(device, "gated_delta_scan")
+    kernels = [each for each in every if not each.startswith("reference/")]
     contenders = [ours("chosen", None), *(ours(each, each) for each in kernels)]
     for name, function in _peers(device, backward):
         peer = _contender(name, partial(_fla, function, inputs), inputs, backward)
