@@ -19,6 +19,7 @@ NAMES = ("q", "k", "v", "g", "beta", "initial")
 TOLERANCES = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 4e-2}
 
 with_and_without_beta = pytest.mark.parametrize("absent", [(), ("beta",)], ids=["delta", "linear"])
+in_short_and_long_chunks = pytest.mark.parametrize("widths", [(8, 5), (40, 5)], ids=str)
 
 
 def recurrence(q, k, v, g, beta, ptr, scale=None, initial=None):
@@ -126,9 +127,10 @@ def test_a_chunk_is_not_much_longer_than_a_head_is_wide(width, chunk):
     assert [f"chunk{chunk}" in each.problem.flags for each in passes] == [True, True]
 
 
+@in_short_and_long_chunks
 @pytest.mark.parametrize("length", [1, 64, 8192])
-def test_one_sequence_without_decay(device, length):
-    given = problem([length], heads=(1, 1), absent=["initial"])
+def test_one_sequence_without_decay(device, length, widths):
+    given = problem([length], heads=(1, 1), widths=widths, absent=["initial"])
     check({**given, "g": torch.zeros_like(given["g"])}, device)
 
 
@@ -138,14 +140,16 @@ def test_a_long_sequence_in_a_form_that_matrix_cores_take(device):
 
 @with_and_without_beta
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_decay_whose_inverse_overflows(device, dtype, absent):
-    given = problem((200, 70), dtype, absent=absent)
+@in_short_and_long_chunks
+def test_decay_whose_inverse_overflows(device, dtype, absent, widths):
+    given = problem((200, 70), dtype, widths=widths, absent=absent)
     check({**given, "g": -30 * torch.rand_like(given["g"]) ** 2}, device)
 
 
 @with_and_without_beta
-def test_huge_decays_clear_the_state(device, absent):
-    given = problem((200, 70), absent=absent)
+@in_short_and_long_chunks
+def test_huge_decays_clear_the_state(device, absent, widths):
+    given = problem((200, 70), widths=widths, absent=absent)
     rows = [0, 3, 4, 63, 64, 100, 150, 199]
     given["g"][rows] = torch.tensor([-math.inf, -3e38, -3e38, -1e4] * 2)[:, None]
     got, _ = check(given, device)
@@ -154,9 +158,10 @@ def test_huge_decays_clear_the_state(device, absent):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("spread", [0.1, 10], ids=["alike_keys", "unlike_keys"])
-def test_gradients_with_the_operands_of_a_gpu(device, monkeypatch, dtype, spread):
+@pytest.mark.parametrize("keys", [32, 40], ids=["chunks_of_32", "chunks_of_64"])
+def test_gradients_with_the_operands_of_a_gpu(device, monkeypatch, dtype, spread, keys):
     monkeypatch.setattr(delta_derivatives, "operand_dtype", lambda v: v.dtype)
-    given = problem((300, 70), dtype, (1, 1), (32, 32))
+    given = problem((300, 70), dtype, (1, 1), (keys, 32))
     given["k"] = normalize(given["k"][:1] + spread * given["k"], dim=2)
     ran = explain(check, given, device)
     assert {each.problem.dtype for each in ran} == {dtype}

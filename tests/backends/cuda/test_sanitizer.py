@@ -53,7 +53,7 @@ def sums_and_scans(dtype, ptr, index):
         od.linear_scan(a, b, ptr, initial=initial, reverse=reverse, dim=1)
 
 
-def delta_scans(dtype, ptr):
+def delta_scans(dtype, ptr, tool):
     rows, wide = sum(SIZES), torch.promote_types(dtype, torch.float32)
     for keys, width in (5, 3), (32, 40):
         q, k, v = (
@@ -65,7 +65,7 @@ def delta_scans(dtype, ptr):
         g, beta = -values(wide, rows, 2).abs(), values(wide, rows, 2).sigmoid()
         outputs = od.gated_delta_scan(q, k / keys, v, g, beta, ptr, initial=initial)
         # Odd heads compose their gradients, and cuBLAS's bfloat16 `mm` faults under racecheck.
-        if dtype != torch.bfloat16 or keys % 8 == 0:
+        if (dtype, tool) != (torch.bfloat16, "racecheck") or keys % 8 == 0:
             train(*outputs)
 
 
@@ -77,13 +77,13 @@ def passes_over_chunks(dtype):
         chunk_states(reads, writes, given, decay, extra, None, ptr, reverse, "cuda")
 
 
-def exercise(dtype, backend):
+def exercise(dtype, backend, tool):
     ptr = torch.tensor([0, *itertools.accumulate(SIZES)], device="cuda")
     types = torch.randint(len(SIZES), (sum(SIZES),), device="cuda")
     for offsets, keys in [(ptr, types), (ptr * 1000 - 5, (types - 3) * 1000)]:
         products(dtype, backend, offsets, keys)
         sums_and_scans(dtype, offsets, keys)
-        delta_scans(dtype, offsets)
+        delta_scans(dtype, offsets, tool)
     passes_over_chunks(dtype)
     for count in 50, 5000:
         od.Segments.from_types(torch.randint(-1, count + 1, (20_000,), device="cuda"), count)
@@ -111,7 +111,7 @@ def test_kernels_are_clean(tool, dtype, backend):
     # The CUDA bindings look up functions that the driver may lack, which counts as an API error.
     options = ["--report-api-errors", "no", "--kernel-name", f"regex={KERNELS}"]
     finished = subprocess.run(
-        [*sanitizer, *options, sys.executable, __file__, dtype, backend],
+        [*sanitizer, *options, sys.executable, __file__, dtype, backend, tool],
         env={**os.environ, **settings},
         capture_output=True,
         text=True,
@@ -123,4 +123,4 @@ def test_kernels_are_clean(tool, dtype, backend):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    exercise(getattr(torch, sys.argv[1]), sys.argv[2])
+    exercise(getattr(torch, sys.argv[1]), *sys.argv[2:])
