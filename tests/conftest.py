@@ -12,17 +12,14 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from opsdispatch.dispatch import record
-from opsdispatch.ops import (
-    bounds,
-    chunk_states,
-    delta,
-    delta_fused,
-    direct,
-    gather,
-    grouped,
-    products,
-    recurrences,
-)
+from opsdispatch.ops.delta import chunk_states
+from opsdispatch.ops.delta import functions as delta
+from opsdispatch.ops.delta import fused as delta_fused
+from opsdispatch.ops.matmul import direct, grouped
+from opsdispatch.ops.matmul import ragged as products
+from opsdispatch.ops.scan import primitives as recurrences
+from opsdispatch.ops.sparse import products as gather
+from opsdispatch.plans import bounds
 
 settings.register_profile(
     "seeded",

@@ -4,11 +4,10 @@ from functools import partial
 
 import torch
 
-from opsdispatch.backends.cuda import (
+from opsdispatch.backends.cuda.ops import (
     chunk_states,
     delta,
     delta_gradients,
-    gather,
     grouped,
     hopper,
     plans,
@@ -17,7 +16,8 @@ from opsdispatch.backends.cuda import (
     segment_outer,
     tiling,
 )
-from opsdispatch.backends.cuda.probe import probe
+from opsdispatch.backends.cuda.ops import sparse as gather
+from opsdispatch.backends.cuda.runtime.probe import probe
 from opsdispatch.plugin import API_VERSION, FLOAT_DTYPES, Backend, Kernel, hookimpl
 
 _TIERS = [

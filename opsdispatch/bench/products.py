@@ -23,7 +23,7 @@ from opsdispatch.bench.comparison import (
 from opsdispatch.bench.settings import Settings
 from opsdispatch.bench.workloads import Precision, Workload
 from opsdispatch.dispatch import requested_backend
-from opsdispatch.ops import direct
+from opsdispatch.ops.matmul import direct
 
 Call = Callable[[], Tensor]
 

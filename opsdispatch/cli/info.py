@@ -14,7 +14,7 @@ import torch
 from opsdispatch.dispatch import BackendError
 from opsdispatch.dispatch.registry import registry
 from opsdispatch.dispatch.request import parse
-from opsdispatch.ops import bounds
+from opsdispatch.plans import bounds
 from opsdispatch.plugin import API_VERSION, PRIMITIVES, Backend, Unavailable, cache_dir
 
 _OP_WIDTH = max(map(len, PRIMITIVES))

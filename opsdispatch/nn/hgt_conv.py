@@ -15,9 +15,9 @@ from opsdispatch.nn import fast_path
 from opsdispatch.nn.hetero_dict_linear import HeteroDictLinear
 from opsdispatch.nn.hetero_linear import HeteroLinear
 from opsdispatch.nn.relational import multiply_pairs
-from opsdispatch.ops.gather import Links, gathered_dot, weighted_sum
-from opsdispatch.ops.pairs import Pairs, find_pairs
-from opsdispatch.ops.plans import on_device
+from opsdispatch.ops.sparse.products import Links, gathered_dot, weighted_sum
+from opsdispatch.plans.checks import on_device
+from opsdispatch.plans.pairs import Pairs, find_pairs
 from opsdispatch.plugin import sum_dtype
 
 _PygConv = torch_geometric.nn.HGTConv

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opsdispatch.core import arguments
 from opsdispatch.dispatch import requested_backend
-from opsdispatch.ops import arguments
-from opsdispatch.ops.gather import weighted_sum
-from opsdispatch.ops.pairs import Pairs, find_pairs
-from opsdispatch.ops.plans import check_index, one_segment
-from opsdispatch.ops.products import checked_product
-from opsdispatch.ops.segment_sum import segment_sum
+from opsdispatch.ops.matmul.ragged import checked_product
+from opsdispatch.ops.sparse.functions import segment_sum
+from opsdispatch.ops.sparse.products import weighted_sum
+from opsdispatch.plans.checks import check_index, one_segment
+from opsdispatch.plans.pairs import Pairs, find_pairs
 from opsdispatch.plugin import sum_dtype
 
 

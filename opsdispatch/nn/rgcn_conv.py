@@ -14,11 +14,11 @@ from torch.jit._trace import is_tracing
 from torch_geometric.nn import MeanAggregation, MessagePassing, SumAggregation
 from torch_geometric.typing import Adj
 
+from opsdispatch.core.arguments import autocast_dtype
+from opsdispatch.core.operator import has_values
 from opsdispatch.dispatch import requested_backend
 from opsdispatch.nn import fast_path, relational
-from opsdispatch.ops.arguments import autocast_dtype
 from opsdispatch.ops.convolution import Convolution, can_fuse
-from opsdispatch.ops.operator import has_values
 
 _PygConv, _PygFastConv = torch_geometric.nn.RGCNConv, torch_geometric.nn.FastRGCNConv
 

@@ -1,11 +1,14 @@
-"""The public functions: argument checks, autograd and registration with torch."""
+"""Each family's public functions, primitives and derivatives."""
 
+import sys
+
+from opsdispatch.ops import matmul, sparse
 from opsdispatch.ops.delta import gated_delta_scan
-from opsdispatch.ops.grouped import grouped_matmul
-from opsdispatch.ops.matmul import segment_matmul, typed_matmul
-from opsdispatch.ops.scans import linear_scan, scan
-from opsdispatch.ops.segment_sum import segment_sum
-from opsdispatch.ops.segments import Segments
+from opsdispatch.ops.matmul import grouped_matmul, segment_matmul, typed_matmul
+from opsdispatch.ops.scan import linear_scan, scan
+from opsdispatch.ops.sparse import segment_sum
+from opsdispatch.plans import segments
+from opsdispatch.plans.segments import Segments
 
 __all__ = [
     "Segments",
@@ -17,3 +20,9 @@ __all__ = [
     "segment_sum",
     "typed_matmul",
 ]
+
+# Pickles name a function or a class by its module, and stored ones use these paths.
+sys.modules[f"{__name__}.grouped"] = matmul
+sys.modules[f"{__name__}.scans"] = sys.modules[f"{__name__}.scan"]
+sys.modules[f"{__name__}.segment_sum"] = sparse
+sys.modules[f"{__name__}.segments"] = segments

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opsdispatch.ops import gather, products
-from opsdispatch.ops.arguments import autocast_dtype
-from opsdispatch.ops.operator import is_plain_eager
-from opsdispatch.ops.pairs import Pairs
-from opsdispatch.ops.saved import forms, require_unchanged
+from opsdispatch.core.arguments import autocast_dtype
+from opsdispatch.core.operator import is_plain_eager
+from opsdispatch.core.saved import forms, require_unchanged
+from opsdispatch.ops.matmul import ragged as products
+from opsdispatch.ops.sparse import products as gather
+from opsdispatch.plans.pairs import Pairs
 
 
 def can_fuse(x: Tensor, weight: Tensor, root: Tensor | None, bias: Tensor | None) -> bool:

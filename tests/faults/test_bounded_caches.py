@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from opsdispatch.dispatch import select, selector
-from opsdispatch.ops import bounds
+from opsdispatch.plans import bounds
 
 ROOT = Path(__file__).parents[2]
 

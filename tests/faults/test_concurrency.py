@@ -41,7 +41,7 @@ def test_child_forked_while_a_thread_holds_our_locks(run_python):
         import os, signal, threading
         import torch, opsdispatch
         from opsdispatch.dispatch import registry
-        from opsdispatch.ops import bounds
+        from opsdispatch.plans import bounds
 
         held, forked = threading.Event(), threading.Event()
 

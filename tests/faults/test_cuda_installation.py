@@ -10,9 +10,11 @@ import pytest
 import torch
 from torch.torch_version import TorchVersion
 
-from opsdispatch.backends.cuda import compiler, plans, runtime
-from opsdispatch.backends.cuda.toolchain import toolchain
-from opsdispatch.ops.plans import on_device
+from opsdispatch.backends.cuda.ops import plans
+from opsdispatch.backends.cuda.runtime import compiler
+from opsdispatch.backends.cuda.runtime import gpu as runtime
+from opsdispatch.backends.cuda.runtime.toolchain import toolchain
+from opsdispatch.plans.checks import on_device
 from opsdispatch.plugin import Unavailable
 
 if sys.version_info >= (3, 11):
@@ -74,7 +76,7 @@ def test_nvrtc_out_of_memory_is_not_taken_for_a_bad_kernel(monkeypatch):
     full = nvrtc.nvrtcResult.NVRTC_ERROR_OUT_OF_MEMORY
     monkeypatch.setattr(nvrtc, "nvrtcCompileProgram", lambda *_: (full,))
     with pytest.raises(MemoryError, match=r"plans\.cu"):
-        compiler._run_nvrtc("plans.cu", [])
+        compiler._run_nvrtc("plans/plans.cu", [])
 
 
 @pytest.fixture

@@ -9,14 +9,16 @@ import time
 import platformdirs
 import pytest
 
-from opsdispatch.backends.cuda import compiler, plans
+from opsdispatch.backends.cuda.ops import plans
+from opsdispatch.backends.cuda.runtime import compiler
 from opsdispatch.plugin import DiskCache, cache_dir
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs NVRTC and fork")
 
 PRELUDE = """
 import ctypes, hashlib, multiprocessing, os, resource, signal, threading
-from opsdispatch.backends.cuda import compiler, plans
+from opsdispatch.backends.cuda.runtime import compiler
+from opsdispatch.backends.cuda.ops import plans
 
 fork = multiprocessing.get_context("fork")
 

@@ -11,7 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 from torch_geometric import EdgeIndex
 
-from opsdispatch.ops import pairs, plan_cache
+from opsdispatch.plans import cache as plan_cache
+from opsdispatch.plans import pairs
 
 convs = pytest.mark.parametrize("name", ["RGCNConv", "HGTConv"])
 

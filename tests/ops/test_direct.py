@@ -5,7 +5,7 @@ import torch
 
 from opsdispatch import Segments, explain, segment_matmul, segment_sum, typed_matmul
 from opsdispatch.dispatch import selector
-from opsdispatch.ops import direct
+from opsdispatch.ops.matmul import direct
 
 
 @pytest.fixture

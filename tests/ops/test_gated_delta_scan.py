@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from opsdispatch import explain, gated_delta_scan
-from opsdispatch.ops import delta_derivatives
+from opsdispatch.ops.delta import derivatives as delta_derivatives
 from opsdispatch.plugin import FLOAT_DTYPES, sum_dtype
 
 NAMES = ("q", "k", "v", "g", "beta", "initial")

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 from opsdispatch import Segments, explain, segment_sum
 from opsdispatch.conformance import oracle
 from opsdispatch.conformance.judge import require_close
-from opsdispatch.ops.gather import Links, gathered_dot, weighted_sum
+from opsdispatch.ops.sparse.products import Links, gathered_dot, weighted_sum
 from opsdispatch.plugin import FLOAT_DTYPES, sum_dtype
 
 

@@ -11,10 +11,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from opsdispatch.backends.cuda import (
-    cache,
-    compiler,
-    gather,
+from opsdispatch.backends.cuda.ops import (
     grouped,
     hopper,
     plans,
@@ -22,8 +19,10 @@ from opsdispatch.backends.cuda import (
     segment_matmul,
     segment_outer,
 )
-from opsdispatch.backends.cuda import toolchain as toolchain_module
-from opsdispatch.backends.cuda.runtime import Chip
+from opsdispatch.backends.cuda.ops import sparse as gather
+from opsdispatch.backends.cuda.runtime import cache, compiler
+from opsdispatch.backends.cuda.runtime import toolchain as toolchain_module
+from opsdispatch.backends.cuda.runtime.gpu import Chip
 from opsdispatch.plugin import FLOAT_DTYPES, SCAN_OPS, Device, Problem, Unavailable
 
 pytestmark = pytest.mark.skipif(
@@ -49,9 +48,13 @@ def problems(tensor_cores):
 def variants(tensor_cores):
     found = {}
     for problem in problems(tensor_cores):
-        found[segment_matmul.choose(problem, tensor_cores).variant("segment_matmul.cu")] = None
+        found[segment_matmul.choose(problem, tensor_cores).variant("matmul/segment_matmul.cu")] = (
+            None
+        )
         found[
-            segment_outer.variant(segment_outer.choose(problem, tensor_cores), "segment_outer.cu")
+            segment_outer.variant(
+                segment_outer.choose(problem, tensor_cores), "matmul/segment_outer.cu"
+            )
         ] = None
     return list(found)
 
@@ -69,9 +72,9 @@ def other_variants():
     problem = Problem(op="", device=torch.device("cuda"), dtype=torch.float32, k=64, n=64)
     for size, tensor_cores in zip(grouped.TABLE_SIZES, (False, True), strict=True):
         product = segment_matmul.choose(problem, tensor_cores)
-        yield product.variant("grouped_matmul.cu", MAX_GROUPS=size)
+        yield product.variant("matmul/grouped_matmul.cu", MAX_GROUPS=size)
         outer = segment_outer.choose(problem, tensor_cores)
-        yield segment_outer.variant(outer, "grouped_outer.cu", MAX_GROUPS=size)
+        yield segment_outer.variant(outer, "matmul/grouped_outer.cu", MAX_GROUPS=size)
 
 
 def hopper_variants():
@@ -157,7 +160,11 @@ def test_cache_follows_the_headers_that_a_source_includes(compilations, tmp_path
     kernels = shutil.copytree(compiler._KERNELS, tmp_path / "kernels")
     monkeypatch.setattr(compiler, "_KERNELS", kernels)
     monkeypatch.setattr(compiler, "_digest", compiler._digest.__wrapped__)
-    for changed, expected in [("tiling.cuh", 1), ("tiling.cuh", 1), ("common.cuh", 2)]:
+    for changed, expected in [
+        ("matmul/tiling.cuh", 1),
+        ("matmul/tiling.cuh", 1),
+        ("common.cuh", 2),
+    ]:
         (kernels / changed).write_text((kernels / changed).read_text() + "\n")
         compiler.compile_variant(plans.VARIANT, "sm_80")
         assert len(compilations) == expected
@@ -186,7 +193,7 @@ def test_slow_compilation_is_announced_and_a_cached_one_is_not(compilations, mon
     with caplog.at_level(logging.WARNING, "opsdispatch"):
         compiler.compile_variant(plans.VARIANT, "sm_80")
         compiler.compile_variant(plans.VARIANT, "sm_80")
-    assert ["plans.cu" in message for message in caplog.messages] == [True]
+    assert ["plans/plans.cu" in message for message in caplog.messages] == [True]
 
 
 def test_failed_compilation_carries_the_compilers_words(compilations):

@@ -7,9 +7,9 @@ from functools import partial
 import pytest
 import torch
 
-from opsdispatch.backends.cuda import chunk_states, delta, delta_gradients
-from opsdispatch.backends.cuda.compiler import compile_variant
-from opsdispatch.backends.cuda.runtime import Chip
+from opsdispatch.backends.cuda.ops import chunk_states, delta, delta_gradients
+from opsdispatch.backends.cuda.runtime.compiler import compile_variant
+from opsdispatch.backends.cuda.runtime.gpu import Chip
 from opsdispatch.dispatch.sizes import sizes_of_class
 from opsdispatch.plugin import Device, Problem
 

@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import opsdispatch as od
-from opsdispatch.ops.chunk_states import chunk_states
+from opsdispatch.ops.delta.chunk_states import chunk_states
 
 SIZES = [0, 1, 130, 0, 700, 65, 0]
 KERNELS = (

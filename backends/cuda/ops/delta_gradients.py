@@ -1,0 +1,105 @@
+"""Launches the gated delta scan's gradients: two passes, with a parallel kernel on either side."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from opsdispatch.backends.cuda.ops import delta, state_shapes
+from opsdispatch.backends.cuda.ops.state_shapes import PATCH, PassShape
+from opsdispatch.backends.cuda.ops.tiling import VECTOR_BYTES, WARP_SIZE, ceil_div
+from opsdispatch.backends.cuda.runtime.compiler import Variant
+from opsdispatch.backends.cuda.runtime.gpu import Chip, address, open_gpu, run_on_aligned_copies
+from opsdispatch.plugin import Device, Kernel, Problem, Run
+
+
+def stage_bytes(problem: Problem, shape: PassShape) -> int:
+    state = state_shapes.tile_bytes(shape.keys, shape.strip_width)
+    return delta.stage_bytes(problem, shape) + state
+
+
+def _shapes(problem: Problem, chip: Chip) -> Iterator[PassShape]:
+    for chunk in (16,) if delta.mean_length(problem) <= 8 else (32, 16):
+        for shape in state_shapes.pass_shapes(problem, chip, chunk, movers=4, stages=3):
+            if shape.stages * stage_bytes(problem, shape) <= chip.shared_bytes:
+                yield shape
+
+
+def variant(problem: Problem, chip: Chip) -> tuple[Variant, PassShape]:
+    shape = next(_shapes(problem, chip))
+    sizes = {
+        "STAGE_BYTES": stage_bytes(problem, shape),
+        "PREPARED_BYTES": delta.prepared_bytes(problem, shape.chunk),
+    }
+    return delta.variant("delta/delta_gradients.cu", problem, shape, **sizes), shape
+
+
+def _build(problem: Problem, device: Device) -> Run:
+    gpu, heads = open_gpu(device.index), problem.heads
+    code, shape = variant(problem, gpu.chip)
+    prepare = gpu.function(code, "delta_prepare", delta.LAYOUT)
+    replay = gpu.function(code, "delta_replay", delta.LAYOUT + "Q")
+    rewind = gpu.function(code, "delta_rewind", delta.LAYOUT + "Q")
+    finish = gpu.function(code, "delta_finish", delta.LAYOUT + "7Q")
+    strips, warps = ceil_div(problem.n, shape.strip_width), delta.PREPARE_WARPS
+    block = shape.threads, shape.stages * stage_bytes(problem, shape)
+    finish_threads = (shape.keys // (2 * PATCH) + 1) * WARP_SIZE
+    prepared_words = delta.prepared_bytes(problem, shape.chunk) // 8
+
+    def run(
+        d_q: Tensor,
+        d_k: Tensor,
+        d_v: Tensor,
+        d_g: Tensor,
+        d_beta: Tensor | None,
+        d_initial: Tensor | None,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        g: Tensor,
+        beta: Tensor | None,
+        ptr: Tensor,
+        initial: Tensor | None,
+        d_out: Tensor,
+        d_final: Tensor | None,
+        scale: float,
+    ) -> None:
+        if any(each.data_ptr() % VECTOR_BYTES for each in (d_q, d_k, d_v, q, k, v, d_out)):
+            outputs = d_q, d_k, d_v, d_g, d_beta, d_initial
+            inputs = q, k, v, g, beta, ptr, initial, d_out, d_final, scale
+            return run_on_aligned_copies(run, outputs, *inputs)
+        segments, (tokens, key_heads, _) = ptr.shape[0] - 1, k.shape
+        if d_initial is None:  # the passes write it all the same
+            d_initial = g.new_empty((segments, heads, problem.k, problem.n))
+        tasks, blocks = (tokens // shape.chunk + segments) * heads, segments * heads * strips
+        prepared, errors = ptr.new_empty(tasks * prepared_words), torch.empty_like(v)
+        states, d_states = (v.new_empty((tasks, problem.k, problem.n)) for _ in range(2))
+        sizes = segments, heads, problem.k, problem.n, strips, tokens, scale, key_heads
+
+        def scan(out: Tensor, values: Tensor, first: Tensor | None) -> tuple[object, ...]:
+            """Both passes end in `d_initial`, and the second one's counts."""
+            tensors = out, d_initial, q, k, values, g, beta, ptr, first, prepared
+            return (*map(address, tensors), *sizes, problem.leftover)
+
+        forwards, backwards = scan(errors, v, initial), scan(d_v, d_out, d_final)
+        prepare.launch(ceil_div(tasks, warps), warps * WARP_SIZE, 0, forwards)
+        replay.launch(blocks, *block, (*forwards, address(states)))
+        rewind.launch(blocks, *block, (*backwards, address(d_states)))
+        rest = map(address, (states, d_states, errors, d_q, d_k, d_g, d_beta))
+        finish.launch(tasks, finish_threads, 0, (*backwards, *rest))
+
+    return run
+
+
+KERNELS = [
+    Kernel(
+        op="gated_delta_gradients",
+        name="chunked",
+        rank=90,
+        features=["sm80"],
+        dtypes=(torch.bfloat16,),
+        cannot=state_shapes.cannot_on_tensor_cores,
+        build=_build,
+        fills_leftover=True,
+    )
+]

@@ -1,0 +1,113 @@
+"""Shapes the tiles of the scans, and launches them."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from opsdispatch.backends.cuda.ops import tiling
+from opsdispatch.backends.cuda.ops.tiling import ELEMENTS, VECTOR_BYTES, WARP_SIZE, ceil_div
+from opsdispatch.backends.cuda.runtime.compiler import Variant
+from opsdispatch.backends.cuda.runtime.gpu import Chip, address, open_gpu
+from opsdispatch.plugin import FLOAT_DTYPES, SCAN_OPS, Device, Kernel, Problem, Run, sum_dtype
+
+_ELEMENTS = {**ELEMENTS, torch.int64: "i64"}
+_LAYOUT = "8Q3q4i4I3if"
+_LARGE_SHARED_BYTES = 150_000
+_LEAD_BYTES = 2 << 20
+
+
+class Block(NamedTuple):
+    threads: int
+    items: int
+    min_blocks: int
+
+
+def _block(bytes_per_item: int, chip: Chip) -> Block:
+    """Tiles of 34 KB, or twice that for two operands: the fewer there are, the less they wait."""
+    if bytes_per_item <= 4 or chip.shared_bytes < _LARGE_SHARED_BYTES:
+        return Block(256, 128 // max(bytes_per_item, 4) + 1, min(chip.shared_bytes // 40_000, 5))
+    return Block(256, 256 // bytes_per_item + 1, 3)
+
+
+def variant(dtype: torch.dtype, op: str, chip: Chip) -> tuple[Variant, Block]:
+    """`op` is one of `SCAN_OPS`, or "linear"."""
+    block = _block(dtype.itemsize * (2 if op == "linear" else 1), chip)
+    sizes = {name.upper(): value for name, value in block._asdict().items()}
+    return Variant.of("scan/scan.cu", ELEMENT=_ELEMENTS[dtype], OP=f"k{op.title()}", **sizes), block
+
+
+def _columns(width: int, vector: int) -> int:
+    """The width of a tile: whole rows if a warp can span them, else even strips of vectors."""
+    if width <= WARP_SIZE:
+        return width
+    return ceil_div(ceil_div(width, ceil_div(width, WARP_SIZE)), vector) * vector
+
+
+def _radix_bits(groups_per_warp: int) -> int:
+    """Narrow tiles have threads to spare for a wider tree, which has fewer steps to wait for."""
+    return 7 if groups_per_warp >= 16 else 6 if groups_per_warp >= 8 else 5
+
+
+def _build(problem: Problem, device: Device) -> Run:
+    gpu, width, size = open_gpu(device.index), max(problem.n, 1), problem.dtype.itemsize
+    op = next(iter(problem.flags & set(SCAN_OPS)), "linear")
+    code, block = variant(problem.dtype, op, gpu.chip)
+    clear, mark, scan = (
+        gpu.function(code, name, _LAYOUT, overlaps=True)
+        for name in ("clear", "mark_starts", "scan")
+    )
+    gated = problem.op == "linear_scan"
+    columns = _columns(width, VECTOR_BYTES // size)
+    strips, groups_per_warp = ceil_div(width, columns), WARP_SIZE // columns
+    height = block.threads // WARP_SIZE * groups_per_warp * block.items
+    shared_bytes = block.threads * block.items * size * (1 + gated)
+    node_words = columns * (1 + gated) * sum_dtype(problem.dtype).itemsize // 4
+    shape = width, problem.heads, columns, groups_per_warp
+    lead = _LEAD_BYTES // (shared_bytes * strips * (1 + gated))
+    threads, most_clearing = block.threads, 2 * gpu.chip.multiprocessors
+    radix_bits = _radix_bits(groups_per_warp)
+    options = (
+        lead,
+        radix_bits,
+        "reverse" in problem.flags,
+        "exclusive" in problem.flags,
+        problem.leftover,
+    )
+
+    def launch(
+        out: Tensor, gates: Tensor | None, values: Tensor, ptr: Tensor, initial: Tensor | None
+    ) -> None:
+        batches, length, _ = out.shape
+        segments, tiles = ptr.shape[0] - 1, ceil_div(batches * length, height)
+        nodes, starts = tiles + tiles // ((1 << radix_bits) - 1), batches * segments
+        tree_words = strips * nodes * node_words
+        mark_words = batches * length // 64 + 2 if starts > 1 else 0
+        words = tree_words + mark_words + 1
+        workspace = gpu.allocate(words, torch.int64)
+        tree = workspace.data_ptr()
+        tensors = map(address, (out, values, gates, initial, ptr))
+        marks, sizes = tree + 8 * tree_words if mark_words else 0, (batches, length, segments)
+        tickets = tree + 8 * (tree_words + mark_words)
+        arguments = (*tensors, marks, tree, tickets, *sizes, *shape, tiles, strips, nodes, *options)
+        clear.launch(min(words // 1024 + 1, most_clearing), threads, 0, arguments)
+        if marks:
+            mark.launch(ceil_div(starts, threads), threads, 0, arguments)
+        scan.launch(tiles * strips, threads, shared_bytes, arguments)
+
+    return launch if gated else lambda out, x, ptr: launch(out, None, x, ptr, None)
+
+
+KERNELS = [
+    Kernel(
+        op=op,
+        name="onepass",
+        rank=80,
+        features=["sm70"],
+        dtypes=dtypes,
+        cannot=tiling.cannot,
+        build=_build,
+        fills_leftover=True,
+    )
+    for op, dtypes in [("scan", tuple(_ELEMENTS)), ("linear_scan", FLOAT_DTYPES)]
+]

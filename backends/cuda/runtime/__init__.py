@@ -1,0 +1,1 @@
+"""Finding GPUs, and compiling, loading and launching kernels."""

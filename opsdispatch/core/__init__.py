@@ -1,0 +1,1 @@
+"""How a primitive is declared, prepared, run and differentiated."""

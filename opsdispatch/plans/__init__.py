@@ -1,0 +1,1 @@
+"""Offsets, orders and graphs in the checked forms that kernels index with."""
