@@ -2,7 +2,7 @@
 
 import functools
 
-from opsdispatch.backends.cpu import (
+from opsdispatch.backends.cpu.ops import (
     delta,
     gathered_dot,
     grouped,
@@ -13,7 +13,7 @@ from opsdispatch.backends.cpu import (
     segment_outer,
     segment_sum,
 )
-from opsdispatch.backends.cpu.probe import probe
+from opsdispatch.backends.cpu.runtime.probe import probe
 from opsdispatch.plugin import API_VERSION, FLOAT_DTYPES, Backend, Kernel, Run, hookimpl
 
 # Each build's rank, and the features that it needs.

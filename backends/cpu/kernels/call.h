@@ -28,7 +28,7 @@
 
 enum { MAX_ARGUMENTS = 16, CACHE_LINE = 64 };
 
-/* runtime.py lists these two in the same order. */
+/* runtime/loader.py lists these two in the same order. */
 enum dtype { FLOAT64, FLOAT32, FLOAT16, BFLOAT16, DTYPES };
 enum build { PORTABLE, AVX2, AVX512, BUILDS };
 

@@ -7,7 +7,7 @@
 #include "segment_matmul.h"
 #include "segment_outer.h"
 
-/* As grouped.py writes it. */
+/* As ops/grouped.py writes it. */
 struct group {
     int64_t result, vector; /* the output and the bias, or the outer product and the sums */
     int64_t left, right;

@@ -8,7 +8,7 @@
 
 #include "vector.h"
 
-/* scan.py lists these in the same order. Integers are served by the builds for double. */
+/* ops/scan.py lists these in the same order. Integers are served by the builds for double. */
 enum join {
     JOIN_SUM, JOIN_PROD, JOIN_MAX, JOIN_MIN, JOIN_LOGSUMEXP, JOIN_LINEAR,
     JOIN_INTEGER_SUM, JOIN_INTEGER_PROD, JOIN_INTEGER_MAX, JOIN_INTEGER_MIN,

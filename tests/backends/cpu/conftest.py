@@ -3,11 +3,11 @@ from collections.abc import Iterator
 import pytest
 import torch
 
-from opsdispatch.backends.cpu import runtime
-from opsdispatch.backends.cpu.probe import probe
+from opsdispatch.backends.cpu.runtime import loader
+from opsdispatch.backends.cpu.runtime.probe import probe
 
 
-@pytest.fixture(params=runtime.BUILDS)
+@pytest.fixture(params=loader.BUILDS)
 def build(request: pytest.FixtureRequest) -> str:
     """Each build that this processor can run."""
     name: str = request.param

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from opsdispatch.backends.cpu import plans
+from opsdispatch.backends.cpu.ops import plans
 from opsdispatch.reference import plans as reference
 
 

@@ -10,8 +10,9 @@ import pytest
 import torch
 
 import opsdispatch
-from opsdispatch.backends.cpu import library, runtime
-from opsdispatch.backends.cpu.probe import probe
+from opsdispatch.backends.cpu.ops import library
+from opsdispatch.backends.cpu.runtime import loader
+from opsdispatch.backends.cpu.runtime.probe import probe
 from opsdispatch.dispatch import select
 from opsdispatch.plugin import Device, Problem
 
@@ -110,10 +111,10 @@ def lend_threads() -> Iterator[Callable[[ParallelFor], None]]:
 
     def lend(function: ParallelFor) -> None:
         alive.append(function_type(function))
-        runtime.extension().set_parallel_for(ctypes.cast(alive[-1], pointer).value)
+        loader.extension().set_parallel_for(ctypes.cast(alive[-1], pointer).value)
 
     yield lend
-    runtime.extension().set_parallel_for(runtime._parallel_for())
+    loader.extension().set_parallel_for(loader._parallel_for())
 
 
 @pytest.mark.parametrize(
@@ -152,7 +153,7 @@ def test_a_workspace_that_cannot_be_had_is_a_memory_error() -> None:
 
 WITHOUT_THE_EXTENSION = f"""
 import sys
-sys.modules["{runtime.EXTENSION}"] = None
+sys.modules["{loader.EXTENSION}"] = None
 import torch, opsdispatch
 inputs, other = torch.ones(2, 3), torch.ones(1, 3, 1)
 print(opsdispatch.typed_matmul(inputs, [0, 0], other).tolist())

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from opsdispatch.backends.cpu.runtime import Entry, vector_entry
+from opsdispatch.backends.cpu.runtime.loader import Entry, vector_entry
 from opsdispatch.plugin import Device, Problem, Run
 
 Tensors = Sequence[Tensor]

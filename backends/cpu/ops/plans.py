@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from opsdispatch.backends.cpu.runtime import extension
+from opsdispatch.backends.cpu.runtime.loader import extension
 
 
 def check_ptr(out: Tensor, ptr: Tensor, rows: int, fault: Tensor, site: int) -> None:

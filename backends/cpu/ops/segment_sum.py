@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from opsdispatch.backends.cpu.runtime import address, vector_entry
+from opsdispatch.backends.cpu.runtime.loader import address, vector_entry
 from opsdispatch.plugin import Device, Problem, Run
 
 

@@ -3,12 +3,12 @@
 import contextlib
 import platform
 
-from opsdispatch.backends.cpu import runtime
+from opsdispatch.backends.cpu.runtime import loader
 from opsdispatch.plugin import Device
 
 
 def probe() -> list[Device]:
-    features = [name for name, present in runtime.extension().features().items() if present]
+    features = [name for name, present in loader.extension().features().items() if present]
     return [Device(name=_processor_name(), features=features)]
 
 

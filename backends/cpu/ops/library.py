@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from opsdispatch.backends.cpu.grouped import Tensors
+from opsdispatch.backends.cpu.ops.grouped import Tensors
 from opsdispatch.plugin import Device, Problem, sum_dtype
 
 DTYPES = (torch.float64, torch.float32, torch.bfloat16)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from opsdispatch.backends.cpu.runtime import address, vector_entry
+from opsdispatch.backends.cpu.runtime.loader import address, vector_entry
 from opsdispatch.plugin import Device, Problem, Run
 
 

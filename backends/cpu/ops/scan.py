@@ -5,7 +5,7 @@ import dataclasses
 import torch
 from torch import Tensor
 
-from opsdispatch.backends.cpu.runtime import address, vector_entry
+from opsdispatch.backends.cpu.runtime.loader import address, vector_entry
 from opsdispatch.plugin import FLOAT_DTYPES, SCAN_OPS, Device, Problem, Run
 
 DTYPES = (*FLOAT_DTYPES, torch.int64)

@@ -1,0 +1,1 @@
+"""For each primitive, the call that runs it."""

@@ -1,0 +1,1 @@
+"""Describing the processor, and loading the C extension."""
