@@ -5,8 +5,8 @@
  *     REAL_BYTES    4 for float, which also serves float16 and bfloat16, or 8 for double
  *     TARGET_AVX2 or TARGET_AVX512, or neither for the portable build
  * so the headers below are plain C over the types `real` and `vec`. */
-#include "memory.h"
-#include "threads.h"
+#include "runtime/memory.h"
+#include "runtime/threads.h"
 
 /* A tile's accumulators, one row of weights and one broadcast input must fit in the registers. */
 #if defined(TARGET_AVX512)
@@ -45,14 +45,14 @@ PRAGMA(GCC target(TARGET))
 #endif
 #endif
 
-#include "chunk_states.h"
-#include "gated_delta_scan.h"
-#include "gathered_dot.h"
-#include "grouped.h"
-#include "scan.h"
-#include "segment_matmul.h"
-#include "segment_outer.h"
-#include "segment_sum.h"
+#include "delta/chunk_states.h"
+#include "delta/gated_delta_scan.h"
+#include "matmul/grouped.h"
+#include "matmul/segment_matmul.h"
+#include "matmul/segment_outer.h"
+#include "scan/scan.h"
+#include "sparse/gathered_dot.h"
+#include "sparse/segment_sum.h"
 
 #if defined(TARGET) && defined(__clang__)
 #pragma clang attribute pop

@@ -8,7 +8,7 @@
 #pragma once
 
 #include "convert.h"
-#include "memory.h"
+#include "runtime/memory.h"
 
 enum { WHOLE = -1, PART_GROUP = 8, ADDED_COLUMNS = 256 };
 

@@ -1,7 +1,7 @@
 /* The types that a build computes in, and loads and stores that need no alignment. */
 #pragma once
 
-#include "call.h"
+#include "runtime/call.h"
 
 #if REAL_BYTES == 8
 typedef double real;

@@ -1,4 +1,4 @@
-"""The gated delta scan and its pass over chunks; see kernels/matrix_state.h."""
+"""The gated delta scan and its pass over chunks; see kernels/delta/matrix_state.h."""
 
 import struct
 from typing import Any

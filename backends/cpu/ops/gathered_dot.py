@@ -1,4 +1,4 @@
-"""The dot products of gathered rows; see kernels/gathered_dot.h."""
+"""The dot products of gathered rows; see kernels/sparse/gathered_dot.h."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""Both products for lists of matrices; see kernels/grouped.h."""
+"""Both products for lists of matrices; see kernels/matmul/grouped.h."""
 
 import array
 from collections.abc import Sequence

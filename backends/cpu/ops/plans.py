@@ -1,4 +1,4 @@
-"""Checking offsets and indices, and grouping by key; see kernels/plans.c."""
+"""Checking offsets and indices, and grouping by key; see kernels/plans/plans.c."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""The running reductions and the linear recurrence; see kernels/scan.h."""
+"""The running reductions and the linear recurrence; see kernels/scan/scan.h."""
 
 import dataclasses
 
@@ -10,7 +10,7 @@ from opsdispatch.plugin import FLOAT_DTYPES, SCAN_OPS, Device, Problem, Run
 
 DTYPES = (*FLOAT_DTYPES, torch.int64)
 
-# In the order of the enum in kernels/scan_pack.h.
+# In the order of the enum in kernels/scan/scan_pack.h.
 _JOINS = (
     *("sum", "prod", "max", "min", "logsumexp", "linear"),
     *("integer sum", "integer prod", "integer max", "integer min"),

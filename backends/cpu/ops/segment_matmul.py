@@ -1,4 +1,4 @@
-"""The ragged product; see kernels/segment_matmul.h."""
+"""The ragged product; see kernels/matmul/segment_matmul.h."""
 
 import torch
 from torch import Tensor

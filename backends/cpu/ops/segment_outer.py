@@ -1,4 +1,4 @@
-"""The ragged outer product; see kernels/segment_outer.h."""
+"""The ragged outer product; see kernels/matmul/segment_outer.h."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""The sum of gathered rows; see kernels/segment_sum.h."""
+"""The sum of gathered rows; see kernels/sparse/segment_sum.h."""
 
 import torch
 from torch import Tensor

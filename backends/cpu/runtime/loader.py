@@ -13,7 +13,7 @@ from opsdispatch.plugin import Problem, Unavailable
 
 EXTENSION = "opsdispatch.backends.cpu._native"
 
-# In the order of the enums in kernels/call.h.
+# In the order of the enums in kernels/runtime/call.h.
 BUILDS = ("portable", "avx2", "avx512")
 DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 

@@ -16,8 +16,8 @@ def compile_and_run(folder: Path, *options: str) -> None:
     program = folder / "memory_check"
     sources = [
         Path(__file__).with_name("memory_check.c"),
-        KERNELS / "threads.c",
-        KERNELS / "memory.c",
+        KERNELS / "runtime" / "threads.c",
+        KERNELS / "runtime" / "memory.c",
     ]
     compiler = shlex.split(os.environ.get("CC", "cc"))
     flags = ["-std=gnu11", "-O0", "-fsanitize=address", "-Wno-psabi", "-DOPS=ops", *options]

@@ -1,4 +1,4 @@
 #define OPS avx512_float
 #define REAL_BYTES 4
 #define TARGET_AVX512
-#include "../build.h"
+#include "build.h"

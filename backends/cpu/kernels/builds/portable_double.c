@@ -1,3 +1,3 @@
 #define OPS portable_double
 #define REAL_BYTES 8
-#include "../build.h"
+#include "build.h"

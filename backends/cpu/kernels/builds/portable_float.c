@@ -1,3 +1,3 @@
 #define OPS portable_float
 #define REAL_BYTES 4
-#include "../build.h"
+#include "build.h"

@@ -6,7 +6,7 @@
 #define Py_LIMITED_API 0x030A0000
 #include <Python.h>
 
-#include "threads.h"
+#include "runtime/threads.h"
 
 #ifdef __x86_64__
 #include <cpuid.h>

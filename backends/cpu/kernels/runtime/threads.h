@@ -1,7 +1,7 @@
 /* Runs numbered tasks on torch's threads. */
 #pragma once
 
-#include "call.h"
+#include "runtime/call.h"
 
 typedef int32_t parallel_for_function(int64_t begin, int64_t end, int64_t grain,
                                       void (*body)(int64_t, int64_t, void *), void *context);

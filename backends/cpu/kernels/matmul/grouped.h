@@ -4,8 +4,8 @@
  * tasks of all groups run from one queue. */
 #pragma once
 
-#include "segment_matmul.h"
-#include "segment_outer.h"
+#include "matmul/segment_matmul.h"
+#include "matmul/segment_outer.h"
 
 /* As ops/grouped.py writes it. */
 struct group {

@@ -1,7 +1,7 @@
 /* Allocation, and the cost of page faults: on a fresh output they can take longer than the op. */
 #pragma once
 
-#include "call.h"
+#include "runtime/call.h"
 
 /* Aligned to a cache line and released with `free`. NULL only on failure. */
 void *allocate(int64_t count, int64_t size);

@@ -10,7 +10,7 @@
 
 #include <sched.h>
 
-#include "scan_stretch.h"
+#include "scan/scan_stretch.h"
 
 enum {
     SCAN_STRETCH_BYTES = 256 << 10, /* of input */

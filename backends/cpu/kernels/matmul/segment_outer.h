@@ -7,9 +7,9 @@
  */
 #pragma once
 
+#include "matmul/thin.h"
+#include "matmul/tile.h"
 #include "pieces.h"
-#include "thin.h"
-#include "tile.h"
 
 enum {
     OUTER_BATCH = 128,               /* rows gathered at once; */

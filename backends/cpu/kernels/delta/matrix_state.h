@@ -4,7 +4,7 @@
  * some of its columns if that would be too much for one thread. It keeps them as panels. */
 #pragma once
 
-#include "panels.h"
+#include "matmul/panels.h"
 #include "rows.h"
 
 struct matrix_states {

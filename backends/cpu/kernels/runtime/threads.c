@@ -1,6 +1,6 @@
-#include "threads.h"
+#include "runtime/threads.h"
 
-#include "memory.h"
+#include "runtime/memory.h"
 
 /* About ten microseconds, which is a few times the cost of a parallel region. */
 static const double WORK_PER_THREAD = 400e3;

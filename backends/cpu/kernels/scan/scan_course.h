@@ -4,8 +4,8 @@
  * from the last row of the last batch. Segments are counted likewise, within their batch. */
 #pragma once
 
-#include "memory.h"
 #include "rows.h"
+#include "runtime/memory.h"
 
 struct course {
     const int64_t *ptr;

@@ -6,9 +6,9 @@
  */
 #pragma once
 
-#include "padded.h"
 #include "pieces.h"
 #include "rows.h"
+#include "sparse/padded.h"
 
 enum {
     SUM_VECTORS = PADDED_VECTORS, /* in a block of columns, at most */

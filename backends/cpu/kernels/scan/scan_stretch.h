@@ -5,8 +5,8 @@
 #pragma once
 
 #include "convert.h"
-#include "scan_course.h"
-#include "scan_tile.h"
+#include "scan/scan_course.h"
+#include "scan/scan_tile.h"
 
 enum {
     SCAN_BAND = 1024, /* columns, at most */

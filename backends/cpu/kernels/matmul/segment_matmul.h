@@ -6,8 +6,8 @@
  * falls in, so the bits do not depend on the number of threads. */
 #pragma once
 
-#include "thin.h"
-#include "tile.h"
+#include "matmul/thin.h"
+#include "matmul/tile.h"
 
 enum {
     /* A block of the weight. Processors with AVX-512 have at least 1 MB of second-level cache. */

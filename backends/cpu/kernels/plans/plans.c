@@ -6,8 +6,8 @@
  *
  * With more segments than the cache holds cursors for, that sort is by the keys' high bits alone,
  * and each of its buckets is then sorted by the low bits as a task of its own. */
-#include "memory.h"
-#include "threads.h"
+#include "runtime/memory.h"
+#include "runtime/threads.h"
 
 /* As `opsdispatch.plugin.Fault`. */
 enum fault_kind { START = 1, FALL, END, RANGE };

@@ -7,7 +7,7 @@
 
 #include <math.h>
 
-#include "matrix_state.h"
+#include "delta/matrix_state.h"
 
 enum { DELTA_BLOCK = 32 };
 

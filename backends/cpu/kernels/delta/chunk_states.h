@@ -2,8 +2,8 @@
  * Both have a panel as their right operand, and write the other's. */
 #pragma once
 
-#include "matrix_state.h"
-#include "tile.h"
+#include "delta/matrix_state.h"
+#include "matmul/tile.h"
 
 struct chunk_pass {
     struct matrix_states states;

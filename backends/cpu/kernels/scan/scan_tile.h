@@ -4,7 +4,7 @@
  * There the old state is replaced rather than cancelled, so nothing of it reaches the new one. */
 #pragma once
 
-#include "scan_pack.h"
+#include "scan/scan_pack.h"
 
 /* From this width up, a row takes longer than a state's trip to the cache and back. */
 enum { SCAN_WIDE = 8 * PACK };

@@ -2,7 +2,7 @@
  * so these loops lay their vectors along the long side instead. */
 #pragma once
 
-#include "tile.h"
+#include "matmul/tile.h"
 
 enum {
     THIN_WIDTH = LANES / 2, /* at most */

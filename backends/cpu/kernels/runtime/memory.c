@@ -1,9 +1,9 @@
 #define _DEFAULT_SOURCE /* for madvise */
-#include "memory.h"
+#include "runtime/memory.h"
 
 #include <sys/mman.h>
 
-#include "threads.h"
+#include "runtime/threads.h"
 
 enum { HUGE_PAGE = 2 << 20, LARGE_BYTES = 2 * HUGE_PAGE };
 

@@ -5,8 +5,8 @@
  * row has its own pointer, which is how a permutation costs no copy. */
 #pragma once
 
-#include "lookahead.h"
-#include "panels.h"
+#include "matmul/lookahead.h"
+#include "matmul/panels.h"
 
 enum { PANEL_LOOKAHEAD = 8 }; /* rows of the right operand, on their way to the first-level cache */
 
