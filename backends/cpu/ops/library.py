@@ -12,20 +12,11 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from opsdispatch.backends.cpu import tuning
 from opsdispatch.backends.cpu.ops.grouped import Tensors
 from opsdispatch.plugin import Device, Problem, sum_dtype
 
 DTYPES = (torch.float64, torch.float32, torch.bfloat16)
-
-_MIN_WIDTH = 1024
-_MIN_SUMMED_ROWS = 256  # in an average segment of an outer product
-_MAX_X86_THREADS = 2  # more divide the C kernels' tasks better than each call of the BLAS
-_MAX_AVX512_ROWS = 2  # in an average segment of a product, which only streams its weight
-
-# For bfloat16, measured on a Xeon with AMX. Work is in multiply-adds of an average segment.
-_MIN_BFLOAT16_WIDTH = 64
-_MIN_BFLOAT16_WORK_PER_THREAD = 3 << 20
-_GATHERED_COST = 3  # rows are copied in and out, which takes this much more of both to repay
 
 
 def should_not(problem: Problem, device: Device) -> Iterator[str]:
@@ -35,19 +26,21 @@ def should_not(problem: Problem, device: Device) -> Iterator[str]:
     if problem.dtype == torch.bfloat16:
         if "avx512.bf16" not in device.features or not torch.backends.mkldnn.is_available():
             yield "is slow without oneDNN and bfloat16 instructions"
-        cost = _GATHERED_COST if gathers else 1
+        cost = tuning.GATHERED_COST if gathers else 1
         # oneDNN's threads divide the result, and an outer product's has only K by N elements.
-        width = _MIN_BFLOAT16_WIDTH * cost * (math.isqrt(threads) if is_outer or gathers else 1)
-        rows = _MIN_BFLOAT16_WORK_PER_THREAD * cost * threads // max(1, problem.k * problem.n)
+        width = (
+            tuning.MIN_BFLOAT16_WIDTH * cost * (math.isqrt(threads) if is_outer or gathers else 1)
+        )
+        rows = tuning.MIN_BFLOAT16_WORK_PER_THREAD * cost * threads // max(1, problem.k * problem.n)
     else:
         if gathers:
             yield "would copy the rows into order"
-        if "avx2" in device.features and threads > _MAX_X86_THREADS:
-            yield f"is slower on more than {_MAX_X86_THREADS} threads"
-        is_long = problem.rows > _MAX_AVX512_ROWS * problem.segments
+        if "avx2" in device.features and threads > tuning.MAX_X86_THREADS:
+            yield f"is slower on more than {tuning.MAX_X86_THREADS} threads"
+        is_long = problem.rows > tuning.MAX_AVX512_ROWS * problem.segments
         if "avx512" in device.features and is_long and not is_outer:
-            yield f"is slower for segments of over {_MAX_AVX512_ROWS} rows"
-        width, rows = _MIN_WIDTH, _MIN_SUMMED_ROWS if is_outer else 0
+            yield f"is slower for segments of over {tuning.MAX_AVX512_ROWS} rows"
+        width, rows = tuning.MIN_WIDTH, tuning.MIN_SUMMED_ROWS if is_outer else 0
     if min(problem.k, problem.n) < width:
         yield f"is slower for rows under {width} wide"
     elif problem.rows < rows * problem.segments:
