@@ -1,4 +1,4 @@
-"""The sums and dot products at the edges of their vectors, blocks, bands and pieces."""
+"""The sums and dot products at the edges of their vectors, blocks, bands and splits."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""The products at the edges of their tiles, blocks and pieces."""
+"""The products at the edges of their tiles, blocks and splits."""
 
 import itertools
 import math
@@ -163,7 +163,7 @@ def test_rows_past_2_to_the_31_elements(build: str) -> None:
     assert [matrix.unique().tolist() for matrix in other] == [[64], [2 * 128 + 3 * 192]]
 
 
-def test_pieces_cover_any_mix_of_long_and_short_segments(build: str) -> None:
-    # Segments just over a piece's size, with short ones between, make the most pieces.
+def test_splits_cover_any_mix_of_long_and_short_segments(build: str) -> None:
+    # Segments just over a split's size, with short ones between, make the most splits.
     sizes = [*itertools.chain.from_iterable((1, 257) for _ in range(40)), 256, 255, *[0] * 99, 513]
     assert_accurate(build, *operands(sizes, 3, 5, torch.float32))

@@ -144,7 +144,7 @@ def test_a_failure_of_the_threads_raises(lend_threads: Callable[[ParallelFor], N
 
 
 def test_a_workspace_that_cannot_be_had_is_a_memory_error() -> None:
-    # The list of pieces for this many rows exceeds any address space, and comes before any read.
+    # The list of splits for this many rows exceeds any address space, and comes before any read.
     ptr, data = torch.tensor([0, 2**62]), torch.ones(1, 1)
     run = select("cpu", "segment_outer", data, 1, 1, 1, 1).run
     with pytest.raises(MemoryError, match="workspace"):

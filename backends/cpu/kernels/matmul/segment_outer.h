@@ -1,7 +1,7 @@
 /* The ragged outer product: out[s] = inputs[r].T @ grads[r], and sums[s] = grads[r].sum(0).
  *
  * The sums are one more row of the result, got by giving the inputs a column of ones. A task is a
- * piece of the plan (see pieces.h) times a block of the result. It gathers a batch of rows of both
+ * split of the plan (see splits.h) times a block of the result. It gathers a batch of rows of both
  * tensors, multiplies them, and adds that to the block. So a long segment is summed on several
  * levels, which keeps the error low: a batch in registers, then a part's batches, then the parts.
  */
@@ -9,7 +9,7 @@
 
 #include "matmul/thin.h"
 #include "matmul/tile.h"
-#include "pieces.h"
+#include "splits.h"
 
 enum {
     OUTER_BATCH = 128,               /* rows gathered at once; */
@@ -20,7 +20,7 @@ enum {
     OUTER_HEIGHT = 288,              /* a block of the result has at most this many rows, */
     OUTER_WIDTH = 1024 / REAL_BYTES, /* and this many columns */
     OUTER_TASKS = 128,               /* enough for many threads, with little to add up after */
-    OUTER_MIN_ROWS = 256,            /* the range of a piece's cost */
+    OUTER_MIN_ROWS = 256,            /* the range of a split's cost */
     OUTER_MAX_ROWS = 128 * OUTER_BATCH,
     OUTER_SEGMENT_COST = 16, /* writing a segment's result takes as long as this many rows */
     OUTER_ADDED_ROWS = 16,   /* rows of a result in one task of adding its parts */
@@ -35,7 +35,7 @@ struct outer {
     /* The rest is set by `cut_outer`. */
     int64_t height; /* k, and one more for the sums */
     int64_t block_height, block_width, row_blocks, column_blocks;
-    struct pieces pieces;
+    struct splits splits;
     real *partials; /* [slots][height][n] */
 };
 
@@ -217,19 +217,19 @@ static void sum_thin_block(const struct outer *job, const struct outer_block *bl
 static void outer_task(const void *shared, int64_t task, void *scratch) {
     const struct outer *job = shared;
     int64_t blocks = job->row_blocks * job->column_blocks, index = task % blocks;
-    const struct piece *piece = &job->pieces.list[task / blocks];
+    const struct split *split = &job->splits.list[task / blocks];
     struct outer_block block = {
-        .slot = piece->slot,
+        .slot = split->slot,
         .rows = nth_block(index / job->column_blocks, job->block_height, job->height),
         .columns = nth_block(index % job->column_blocks, job->block_width, job->n),
     };
-    for (int64_t segment = piece->first_segment; segment < piece->end_segment; segment++) {
-        int64_t start = max(piece->start, job->ptr[segment]);
-        int64_t end = min(piece->end, job->ptr[segment + 1]);
+    for (int64_t segment = split->first_segment; segment < split->end_segment; segment++) {
+        int64_t start = max(split->start, job->ptr[segment]);
+        int64_t end = min(split->end, job->ptr[segment + 1]);
         block.segment = segment;
         block.adds = false;
         do {
-            struct span part = {start, min(piece->part_rows, end - start)};
+            struct span part = {start, min(split->part_rows, end - start)};
             (is_thin(job->k, job->n) ? sum_thin_block : sum_block)(job, &block, part, scratch);
             block.adds = true;
             start += part.count;
@@ -240,10 +240,10 @@ static void outer_task(const void *shared, int64_t task, void *scratch) {
 static void add_parts_task(const void *shared, int64_t task, void *scratch) {
     const struct outer *job = shared;
     int64_t bands = divide_up(job->height, OUTER_ADDED_ROWS);
-    const struct long_segment *whole = &job->pieces.long_segments[task / bands];
+    const struct long_segment *whole = &job->splits.long_segments[task / bands];
     struct span band = nth_block(task % bands, OUTER_ADDED_ROWS, job->height);
     for (int64_t row = band.start; row < band.start + band.count; row++)
-        add_parts(&job->pieces, whole, job->dtype, result_row(job, whole->segment, row),
+        add_parts(&job->splits, whole, job->dtype, result_row(job, whole->segment, row),
                   partial_row(job, 0, row), job->height * job->n, job->n);
 }
 
@@ -255,7 +255,7 @@ static double outer_work(const struct outer *job) {
     return outer_cost(job) * ((double)job->k * job->n + MOVE_COST * (job->k + job->n));
 }
 
-/* Chooses the blocks and the pieces. Even if it fails, `release_outer` must follow. */
+/* Chooses the blocks and the splits. Even if it fails, `release_outer` must follow. */
 static enum status cut_outer(struct outer *job, int64_t wanted_tasks, int64_t threads) {
     job->height = job->k + (job->sums != NULL);
     if (job->height == 0 || job->n == 0) return DONE;
@@ -264,33 +264,33 @@ static enum status cut_outer(struct outer *job, int64_t wanted_tasks, int64_t th
     job->row_blocks = divide_up(job->height, job->block_height);
     job->column_blocks = divide_up(job->n, job->block_width);
 
-    int64_t wanted_pieces = divide_up(wanted_tasks, job->row_blocks * job->column_blocks);
+    int64_t wanted_splits = divide_up(wanted_tasks, job->row_blocks * job->column_blocks);
     /* Keeps the partial results smaller than the rows that they are made from. */
     int64_t fewest_rows = max(OUTER_MIN_ROWS, 4 * min(job->k, job->n));
-    int64_t piece_cost = max(fewest_rows, min(OUTER_MAX_ROWS, outer_cost(job) / wanted_pieces));
+    int64_t split_cost = max(fewest_rows, min(OUTER_MAX_ROWS, outer_cost(job) / wanted_splits));
     bool whole_groups = threads * PART_GROUP * TASKS_PER_THREAD <= OUTER_TASKS;
-    enum status status = cut_into_pieces(&job->pieces, job->ptr, job->segments, piece_cost,
+    enum status status = cut_into_splits(&job->splits, job->ptr, job->segments, split_cost,
                                          OUTER_SEGMENT_COST, whole_groups);
-    if (status != DONE || job->pieces.slots == 0) return status;
+    if (status != DONE || job->splits.slots == 0) return status;
 
     int64_t result_bytes = job->height * job->n * REAL_BYTES;
-    job->partials = allocate(job->pieces.slots, result_bytes);
+    job->partials = allocate(job->splits.slots, result_bytes);
     if (!job->partials) return OUT_OF_MEMORY;
-    prefer_huge_pages(job->partials, job->pieces.slots * result_bytes);
+    prefer_huge_pages(job->partials, job->splits.slots * result_bytes);
     return DONE;
 }
 
 static void release_outer(struct outer *job) {
     free(job->partials);
-    free(job->pieces.list);
+    free(job->splits.list);
 }
 
 INLINE int64_t outer_tasks(const struct outer *job) {
-    return job->pieces.count * job->row_blocks * job->column_blocks;
+    return job->splits.count * job->row_blocks * job->column_blocks;
 }
 
 INLINE int64_t add_parts_tasks(const struct outer *job) {
-    return job->pieces.long_count * divide_up(job->height, OUTER_ADDED_ROWS);
+    return job->splits.long_count * divide_up(job->height, OUTER_ADDED_ROWS);
 }
 
 static enum status segment_outer(const struct call *call) {

@@ -1,21 +1,21 @@
 /* The sum of gathered rows: out[s] = the sum over s's positions j of weight[j] * inputs[index[j]].
  *
- * A task is a piece of the plan (see pieces.h) times a band of columns. It passes over the piece
+ * A task is a split of the plan (see splits.h) times a band of columns. It passes over the split
  * once for each block of columns that fits in the registers. A long segment is summed on several
  * levels, which keeps the error low: a batch in registers, then a part's batches, then the parts.
  */
 #pragma once
 
-#include "pieces.h"
 #include "rows.h"
 #include "sparse/padded.h"
+#include "splits.h"
 
 enum {
     SUM_VECTORS = PADDED_VECTORS, /* in a block of columns, at most */
     SUM_BLOCK = SUM_VECTORS * LANES,
     SUM_BAND = 16 * SUM_BLOCK,
     SUM_BATCH = 64,               /* positions */
-    SUM_PIECE_ELEMENTS = 1 << 17, /* a piece's cost, times the width, */
+    SUM_SPLIT_ELEMENTS = 1 << 17, /* a split's cost, times the width, */
     SUM_MIN_ROWS = 256,           /* if that is within this range */
     SUM_MAX_ROWS = 64 * SUM_BATCH,
     SUM_SEGMENT_COST = 2, /* starting and storing a sum takes as long as this many rows */
@@ -32,7 +32,7 @@ struct sum {
     int64_t positions, width, head_width, bands;
     bool streams;
     struct padded_end inputs_end, weights_end;
-    struct pieces pieces;
+    struct splits splits;
     real *partials; /* [slots][width] */
 };
 
@@ -86,18 +86,18 @@ INLINE void sum_batch(const enum dtype dtype, const int vectors, vec *sums,
     }
 }
 
-INLINE void sum_piece(const enum dtype dtype, const int vectors, const struct sum *job,
-                      const struct piece piece, struct span columns, const struct sum_terms terms) {
+INLINE void sum_split(const enum dtype dtype, const int vectors, const struct sum *job,
+                      const struct split split, struct span columns, const struct sum_terms terms) {
     const int64_t *ptr = job->ptr, stride = job->out.stride;
-    char *out = row_at(&job->out, piece.first_segment, columns.start);
+    char *out = row_at(&job->out, split.first_segment, columns.start);
     /* Whole vectors may spill into the rows that this loop writes next. */
     int64_t spill = (vectors * LANES - columns.count) * element_size(dtype);
-    int64_t whole_until = piece.end_segment - divide_up(spill, stride);
-    if (piece.slot != WHOLE || (spill && columns.count < job->width)) whole_until = 0;
-    bool streams = job->streams && piece.slot == WHOLE && !spill;
-    int64_t start = piece.start;
-    for (int64_t segment = piece.first_segment; segment < piece.end_segment; segment++) {
-        int64_t end = min(piece.end, ptr[segment + 1]);
+    int64_t whole_until = split.end_segment - divide_up(spill, stride);
+    if (split.slot != WHOLE || (spill && columns.count < job->width)) whole_until = 0;
+    bool streams = job->streams && split.slot == WHOLE && !spill;
+    int64_t start = split.start;
+    for (int64_t segment = split.first_segment; segment < split.end_segment; segment++) {
+        int64_t end = min(split.end, ptr[segment + 1]);
         vec sums[SUM_VECTORS];
         real totals[SUM_BLOCK];
         for (bool first = true;; first = false) {
@@ -115,10 +115,10 @@ INLINE void sum_piece(const enum dtype dtype, const int vectors, const struct su
                 store_as(dtype, out, j * LANES, sums[j], LANES);
         } else {
             UNROLLED for (int j = 0; j < vectors; j++) store(totals + j * LANES, sums[j]);
-            if (piece.slot == WHOLE)
+            if (split.slot == WHOLE)
                 narrow(dtype, out, totals, columns.count);
             else
-                memcpy(job->partials + piece.slot * job->width + columns.start, totals,
+                memcpy(job->partials + split.slot * job->width + columns.start, totals,
                        columns.count * REAL_BYTES);
         }
         out += stride;
@@ -128,13 +128,13 @@ INLINE void sum_piece(const enum dtype dtype, const int vectors, const struct su
 
 /* One function for each number of vectors, so that each has the registers to itself. */
 #define SUM_OF(vectors)                                                                        \
-    static void sum_##vectors##_vectors(const struct sum *job, const struct piece *piece,      \
+    static void sum_##vectors##_vectors(const struct sum *job, const struct split *split,      \
                                         struct span columns, const struct sum_terms *terms) {  \
-        WITH_CONSTANT_DTYPE(job->dtype, sum_piece, vectors, job, *piece, columns, *terms);     \
+        WITH_CONSTANT_DTYPE(job->dtype, sum_split, vectors, job, *split, columns, *terms);     \
     }
 SUM_OF(1) SUM_OF(2) SUM_OF(4) SUM_OF(6) SUM_OF(8) SUM_OF(10) SUM_OF(12)
 
-static void sum_columns(const struct sum *job, const struct piece *piece, struct span columns) {
+static void sum_columns(const struct sum *job, const struct split *split, struct span columns) {
     static __typeof__(sum_1_vectors) *const by_vectors[SUM_VECTORS / 2 + 1] = {
         sum_1_vectors, sum_2_vectors, sum_4_vectors, sum_6_vectors,
         sum_8_vectors, sum_10_vectors, sum_12_vectors,
@@ -150,7 +150,7 @@ static void sum_columns(const struct sum *job, const struct piece *piece, struct
         map_heads(&heads, columns.start, job->head_width, max(1, 2 * pairs));
         terms.heads = &heads;
     }
-    by_vectors[pairs](job, piece, columns, &terms);
+    by_vectors[pairs](job, split, columns, &terms);
 }
 
 static void sum_task(const void *shared, int64_t task, void *scratch) {
@@ -158,30 +158,30 @@ static void sum_task(const void *shared, int64_t task, void *scratch) {
     struct span band = nth_block(task % job->bands, SUM_BAND, job->width);
     int64_t block = block_size(band.count, SUM_BLOCK, 2 * LANES);
     for (int64_t done = 0; done < band.count; done += block)
-        sum_columns(job, &job->pieces.list[task / job->bands],
+        sum_columns(job, &job->splits.list[task / job->bands],
                     (struct span){band.start + done, min(block, band.count - done)});
 }
 
 static void add_sums_task(const void *shared, int64_t task, void *scratch) {
     const struct sum *job = shared;
-    const struct long_segment *whole = &job->pieces.long_segments[task / job->bands];
+    const struct long_segment *whole = &job->splits.long_segments[task / job->bands];
     struct span band = nth_block(task % job->bands, SUM_BAND, job->width);
-    add_parts(&job->pieces, whole, job->dtype, row_at(&job->out, whole->segment, band.start),
+    add_parts(&job->splits, whole, job->dtype, row_at(&job->out, whole->segment, band.start),
               job->partials + band.start, job->width, band.count);
 }
 
 static enum status run_sum(struct sum *job, const struct call *call, int64_t segments) {
-    job->partials = allocate(job->pieces.slots, job->width * REAL_BYTES);
+    job->partials = allocate(job->splits.slots, job->width * REAL_BYTES);
     if (!job->partials) return OUT_OF_MEMORY;
     double row_work = MOVE_COST * (double)max(job->width, 2 * LANES);
     int64_t cost = job->positions + segments * SUM_SEGMENT_COST;
     int64_t threads = useful_threads(call, cost * row_work);
     enum status status = prepare_for_scatter(job->out.data, segments * job->out.stride, threads);
     if (status == DONE)
-        status = run_tasks(sum_task, job, job->pieces.count * job->bands, threads, 0);
-    threads = useful_threads(call, job->pieces.slots * row_work);
+        status = run_tasks(sum_task, job, job->splits.count * job->bands, threads, 0);
+    threads = useful_threads(call, job->splits.slots * row_work);
     if (status == DONE)
-        status = run_tasks(add_sums_task, job, job->pieces.long_count * job->bands, threads, 0);
+        status = run_tasks(add_sums_task, job, job->splits.long_count * job->bands, threads, 0);
     free(job->partials);
     return status;
 }
@@ -209,12 +209,12 @@ static enum status segment_sum(const struct call *call) {
     pad_end(&job.inputs_end, job.inputs.data, rows * job.inputs.stride);
     pad_end(&job.weights_end, job.weights.data, job.positions * job.weights.stride);
 
-    int64_t piece_cost = max(SUM_MIN_ROWS, min(SUM_MAX_ROWS, SUM_PIECE_ELEMENTS / width));
+    int64_t split_cost = max(SUM_MIN_ROWS, min(SUM_MAX_ROWS, SUM_SPLIT_ELEMENTS / width));
     enum status status =
-        cut_into_pieces(&job.pieces, ptr, segments, piece_cost, SUM_SEGMENT_COST, false);
+        cut_into_splits(&job.splits, ptr, segments, split_cost, SUM_SEGMENT_COST, false);
     if (status != DONE) return status;
     status = run_sum(&job, call, segments);
-    free(job.pieces.list);
+    free(job.splits.list);
     const bool *spoiled = address(argument[9]);
     for (int64_t segment = 0; spoiled && segment < segments; segment++)
         if (spoiled[segment])

@@ -1,8 +1,8 @@
-/* Cuts a plan into pieces of about equal cost, for ops that reduce each segment to one result.
+/* Cuts a plan into splits of about equal cost, for ops that reduce each segment to one result.
  *
- * A piece is either a run of whole segments or one part of a long segment. A part writes a partial
+ * A split is either a run of whole segments or one part of a long segment. A part writes a partial
  * result to a slot of its own, and a segment's slots are added in order afterwards: first each
- * group of parts, then the groups in double. Where there are few threads, a piece may be a whole
+ * group of parts, then the groups in double. Where there are few threads, a split may be a whole
  * group and add it up as it goes, which saves most of the slots. The cuts and the order depend on
  * the sizes alone, so neither timing nor the number of threads can change the bits. */
 #pragma once
@@ -12,7 +12,7 @@
 
 enum { WHOLE = -1, PART_GROUP = 8, ADDED_COLUMNS = 256 };
 
-struct piece {
+struct split {
     int64_t first_segment, end_segment;
     int64_t start, end; /* positions */
     int64_t slot;       /* WHOLE, or where a part's result goes */
@@ -23,52 +23,52 @@ struct long_segment {
     int64_t segment, first_slot, slots;
 };
 
-struct pieces {
-    struct piece *list; /* the only allocation, for the caller to free */
+struct splits {
+    struct split *list; /* the only allocation, for the caller to free */
     struct long_segment *long_segments;
     int64_t count, long_count, slots;
     bool whole_groups;
 };
 
-/* Costs are in rows: a piece has about `piece_cost`, and any segment adds `segment_cost`. */
-static enum status cut_into_pieces(struct pieces *pieces, const int64_t *ptr, int64_t segments,
-                                   int64_t piece_cost, int64_t segment_cost, bool whole_groups) {
+/* Costs are in rows: a split has about `split_cost`, and any segment adds `segment_cost`. */
+static enum status cut_into_splits(struct splits *splits, const int64_t *ptr, int64_t segments,
+                                   int64_t split_cost, int64_t segment_cost, bool whole_groups) {
     /* A share of the cost brings at most two parts and the short run that they interrupt. */
-    int64_t shares = (ptr[segments] + segments * segment_cost) / piece_cost + 1;
-    struct piece *list = allocate(shares, 3 * sizeof *list + sizeof(struct long_segment));
+    int64_t shares = (ptr[segments] + segments * segment_cost) / split_cost + 1;
+    struct split *list = allocate(shares, 3 * sizeof *list + sizeof(struct long_segment));
     if (!list) return OUT_OF_MEMORY;
-    *pieces = (struct pieces){.list = list, .long_segments = (void *)(list + 3 * shares)};
-    pieces->whole_groups = whole_groups;
+    *splits = (struct splits){.list = list, .long_segments = (void *)(list + 3 * shares)};
+    splits->whole_groups = whole_groups;
 
     int64_t segment = 0;
     while (segment < segments) {
         int64_t first = segment, start = ptr[first], rows = ptr[first + 1] - start;
-        if (rows > piece_cost) {
-            int64_t part_rows = block_size(rows, piece_cost, 1);
+        if (rows > split_cost) {
+            int64_t part_rows = block_size(rows, split_cost, 1);
             int64_t size = whole_groups ? PART_GROUP * part_rows : part_rows;
-            pieces->long_segments[pieces->long_count++] =
-                (struct long_segment){first, pieces->slots, divide_up(rows, size)};
+            splits->long_segments[splits->long_count++] =
+                (struct long_segment){first, splits->slots, divide_up(rows, size)};
             for (int64_t done = 0; done < rows; done += size)
-                list[pieces->count++] =
-                    (struct piece){first, first + 1, start + done, start + min(rows, done + size),
-                                   pieces->slots++, part_rows};
+                list[splits->count++] =
+                    (struct split){first, first + 1, start + done, start + min(rows, done + size),
+                                   splits->slots++, part_rows};
             segment++;
             continue;
         }
-        while (segment < segments && ptr[segment + 1] - ptr[segment] <= piece_cost &&
-               ptr[segment] - start + (segment - first) * segment_cost < piece_cost)
+        while (segment < segments && ptr[segment + 1] - ptr[segment] <= split_cost &&
+               ptr[segment] - start + (segment - first) * segment_cost < split_cost)
             segment++;
-        list[pieces->count++] =
-            (struct piece){first, segment, start, ptr[segment], WHOLE, piece_cost};
+        list[splits->count++] =
+            (struct split){first, segment, start, ptr[segment], WHOLE, split_cost};
     }
     return DONE;
 }
 
 /* Adds up `count` columns of a segment's slots. Slots are `stride` elements apart. */
-static void add_parts(const struct pieces *pieces, const struct long_segment *whole,
+static void add_parts(const struct splits *splits, const struct long_segment *whole,
                       enum dtype dtype, char *out, const real *partials, int64_t stride,
                       int64_t count) {
-    int64_t group = pieces->whole_groups ? 1 : PART_GROUP;
+    int64_t group = splits->whole_groups ? 1 : PART_GROUP;
     partials += whole->first_slot * stride;
     for (int64_t column = 0; column < count; column += ADDED_COLUMNS) {
         int64_t width = min(ADDED_COLUMNS, count - column);
