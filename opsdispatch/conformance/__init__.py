@@ -7,7 +7,7 @@ To run them on the backend `mine`:
             print(run_case(target, case))
 """
 
-from opsdispatch.conformance.case import Case, Mismatch, Target
-from opsdispatch.conformance.runner import Result, Status, cases, run_case, targets
+from opsdispatch.conformance.harness.case import Case, Mismatch, Target
+from opsdispatch.conformance.harness.runner import Result, Status, cases, run_case, targets
 
 __all__ = ["Case", "Mismatch", "Result", "Status", "Target", "cases", "run_case", "targets"]

@@ -7,7 +7,7 @@ from opsdispatch.bench import delta
 from opsdispatch.bench.delta_inputs import Inputs, Shape
 from opsdispatch.bench.settings import Settings
 from opsdispatch.bench.workloads import FLOAT32
-from opsdispatch.conformance import delta_oracle
+from opsdispatch.conformance.oracles import delta as delta_oracle
 
 CPU = torch.device("cpu")
 

@@ -9,7 +9,7 @@ from opsdispatch.bench.scan_inputs import Inputs, Shape, skewed
 from opsdispatch.bench.scan_peers import Peer
 from opsdispatch.bench.settings import Settings
 from opsdispatch.bench.workloads import Workload
-from opsdispatch.conformance import scan_oracle
+from opsdispatch.conformance.oracles import scans as scan_oracle
 
 CPU = torch.device("cpu")
 SETTINGS = Settings(CPU, budget=0.001)

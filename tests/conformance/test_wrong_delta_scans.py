@@ -8,7 +8,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from opsdispatch.conformance import Status, cases, delta_oracle, run_case
+from opsdispatch.conformance import Status, cases, run_case
+from opsdispatch.conformance.oracles import delta as delta_oracle
 from opsdispatch.reference.delta import build_chunk_states, gated_delta_scan
 
 

@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from opsdispatch import explain, gated_delta_scan
-from opsdispatch.conformance import delta_oracle
+from opsdispatch.conformance.oracles import delta as delta_oracle
 from opsdispatch.plugin import Device
 from opsdispatch.reference import delta
 

@@ -11,8 +11,8 @@ from torch.profiler import ProfilerActivity, profile
 from torch.testing import assert_close
 
 from opsdispatch import explain, grouped_matmul
-from opsdispatch.conformance import oracle
-from opsdispatch.conformance.judge import require_close
+from opsdispatch.conformance.harness.judge import require_close
+from opsdispatch.conformance.oracles import products as oracle
 from opsdispatch.plugin import FLOAT_DTYPES
 
 widths = st.sampled_from([0, 1, 8, 64]) | st.integers(0, 64)

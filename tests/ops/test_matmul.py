@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from torch.profiler import ProfilerActivity, profile
 
 from opsdispatch import Segments, segment_matmul, typed_matmul
-from opsdispatch.conformance import oracle
-from opsdispatch.conformance.judge import require_close
+from opsdispatch.conformance.harness.judge import require_close
+from opsdispatch.conformance.oracles import products as oracle
 from opsdispatch.plugin import FLOAT_DTYPES
 
 widths = st.sampled_from([0, 1, 8, 64]) | st.integers(0, 70)

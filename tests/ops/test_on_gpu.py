@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from opsdispatch import Segments, explain, grouped_matmul, segment_matmul, segment_sum, typed_matmul
-from opsdispatch.conformance import oracle
-from opsdispatch.conformance.judge import require_close
+from opsdispatch.conformance.harness.judge import require_close
+from opsdispatch.conformance.oracles import products as oracle
 
 pytestmark = pytest.mark.gpu
 

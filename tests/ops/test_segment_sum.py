@@ -12,8 +12,8 @@ from torch.profiler import ProfilerActivity, profile
 from torch.testing import assert_close
 
 from opsdispatch import Segments, explain, segment_sum
-from opsdispatch.conformance import oracle
-from opsdispatch.conformance.judge import require_close
+from opsdispatch.conformance.harness.judge import require_close
+from opsdispatch.conformance.oracles import products as oracle
 from opsdispatch.ops.sparse.products import Links, gathered_dot, weighted_sum
 from opsdispatch.plugin import FLOAT_DTYPES, sum_dtype
 

@@ -3,8 +3,8 @@
 import pytest
 
 from opsdispatch.conformance import Status, run_case, targets
-from opsdispatch.conformance.segment_matmul import ProductCase
-from opsdispatch.conformance.segment_outer import OuterCase
+from opsdispatch.conformance.primitives.segment_matmul import ProductCase
+from opsdispatch.conformance.primitives.segment_outer import OuterCase
 
 pytestmark = pytest.mark.gpu
 

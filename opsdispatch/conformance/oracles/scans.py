@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from opsdispatch.conformance.judge import Truth
+from opsdispatch.conformance.harness.judge import Truth
 
 _STEPS = 24
 _RUNNING: dict[str, Callable[[Tensor], Tensor]] = {

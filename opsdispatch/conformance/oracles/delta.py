@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from opsdispatch.conformance.judge import Truth, tolerance
+from opsdispatch.conformance.harness.judge import Truth, tolerance
 
 # How many roundings of a product's operands a result may be off by.
 _ROUNDINGS = 4

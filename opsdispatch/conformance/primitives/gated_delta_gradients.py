@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from opsdispatch.conformance import delta_oracle, gated_delta_scan
-from opsdispatch.conformance.case import Target
-from opsdispatch.conformance.gated_delta_scan import Data, DeltaCase
-from opsdispatch.conformance.judge import Truth, require_equal
-from opsdispatch.conformance.memory import Arena
-from opsdispatch.conformance.outputs import check_outputs
+from opsdispatch.conformance.harness.case import Target
+from opsdispatch.conformance.harness.judge import Truth, require_equal
+from opsdispatch.conformance.harness.memory import Arena
+from opsdispatch.conformance.harness.outputs import check_outputs
+from opsdispatch.conformance.oracles import delta as delta_oracle
+from opsdispatch.conformance.primitives import gated_delta_scan
+from opsdispatch.conformance.primitives.gated_delta_scan import Data, DeltaCase
 from opsdispatch.plugin import FLOAT_DTYPES, Problem, Run, sum_dtype
 
 _NAMES = "d_q", "d_k", "d_v", "d_g", "d_beta", "d_initial"

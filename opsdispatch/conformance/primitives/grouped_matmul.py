@@ -2,11 +2,11 @@
 
 from torch import Tensor
 
-from opsdispatch.conformance import oracle
-from opsdispatch.conformance.case import Target
-from opsdispatch.conformance.grouped import GroupedCase, grouped_cases
-from opsdispatch.conformance.memory import Arena
-from opsdispatch.conformance.outputs import Expected, check_outputs
+from opsdispatch.conformance.harness.case import Target
+from opsdispatch.conformance.harness.memory import Arena
+from opsdispatch.conformance.harness.outputs import Expected, check_outputs
+from opsdispatch.conformance.oracles import products as oracle
+from opsdispatch.conformance.primitives.grouped import GroupedCase, grouped_cases
 from opsdispatch.plugin import FLOAT_DTYPES, Run
 
 

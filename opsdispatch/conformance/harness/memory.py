@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from opsdispatch.conformance.case import Mismatch
+from opsdispatch.conformance.harness.case import Mismatch
 
 _GUARD_ELEMENTS = 1024
 

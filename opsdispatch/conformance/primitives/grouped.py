@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from opsdispatch.conformance.case import Case, Target
-from opsdispatch.conformance.data import Data
-from opsdispatch.conformance.ragged import flag_sets
+from opsdispatch.conformance.harness.case import Case, Target
+from opsdispatch.conformance.primitives.data import Data
+from opsdispatch.conformance.primitives.ragged import flag_sets
 from opsdispatch.plugin import Problem
 
 Shapes = Sequence[tuple[int, int, int]]

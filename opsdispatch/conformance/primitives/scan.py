@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opsdispatch.conformance import scan_oracle, scanned
-from opsdispatch.conformance.case import Target
-from opsdispatch.conformance.judge import Truth
-from opsdispatch.conformance.memory import Arena
-from opsdispatch.conformance.scanned import MIXED, NEIGHBOURS, ScannedCase, Values
+from opsdispatch.conformance.harness.case import Target
+from opsdispatch.conformance.harness.judge import Truth
+from opsdispatch.conformance.harness.memory import Arena
+from opsdispatch.conformance.oracles import scans as scan_oracle
+from opsdispatch.conformance.primitives import scanned
+from opsdispatch.conformance.primitives.scanned import MIXED, NEIGHBOURS, ScannedCase, Values
 from opsdispatch.plugin import FLOAT_DTYPES, SCAN_OPS, Problem, Run
 
 _OPTIONS = ((), ("reverse",), ("exclusive",), ("exclusive", "reverse"))

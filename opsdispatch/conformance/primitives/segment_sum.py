@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 import torch
 
-from opsdispatch.conformance import oracle
-from opsdispatch.conformance.case import Target
-from opsdispatch.conformance.data import Data
-from opsdispatch.conformance.gathered import GatheredCase, gathered_cases
-from opsdispatch.conformance.memory import Arena
-from opsdispatch.conformance.outputs import check_outputs
-from opsdispatch.conformance.ragged import MIXED_SIZES
+from opsdispatch.conformance.harness.case import Target
+from opsdispatch.conformance.harness.memory import Arena
+from opsdispatch.conformance.harness.outputs import check_outputs
+from opsdispatch.conformance.oracles import products as oracle
+from opsdispatch.conformance.primitives.data import Data
+from opsdispatch.conformance.primitives.gathered import GatheredCase, gathered_cases
+from opsdispatch.conformance.primitives.ragged import MIXED_SIZES
 from opsdispatch.plugin import FLOAT_DTYPES, Run, sum_dtype
 
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from opsdispatch.conformance.case import Mismatch
-from opsdispatch.conformance.memory import Arena
+from opsdispatch.conformance.harness.case import Mismatch
+from opsdispatch.conformance.harness.memory import Arena
 
 _SITE = 41
 _CLEAR = [0, 0, 0, 0, 0]

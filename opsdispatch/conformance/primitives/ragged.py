@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from opsdispatch.conformance.case import Case, Target
-from opsdispatch.conformance.data import Data
-from opsdispatch.conformance.memory import Arena
+from opsdispatch.conformance.harness.case import Case, Target
+from opsdispatch.conformance.harness.memory import Arena
+from opsdispatch.conformance.primitives.data import Data
 from opsdispatch.plugin import Problem
 
 

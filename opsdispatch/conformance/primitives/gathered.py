@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from opsdispatch.conformance.case import Case, Target
-from opsdispatch.conformance.data import Data
-from opsdispatch.conformance.memory import Arena
-from opsdispatch.conformance.ragged import MIXED_SIZES, flag_sets
+from opsdispatch.conformance.harness.case import Case, Target
+from opsdispatch.conformance.harness.memory import Arena
+from opsdispatch.conformance.primitives.data import Data
+from opsdispatch.conformance.primitives.ragged import MIXED_SIZES, flag_sets
 from opsdispatch.plugin import Problem
 
 _SOURCE_ROWS = 211

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opsdispatch.conformance import delta_oracle
-from opsdispatch.conformance.case import Case, Mismatch, Target
-from opsdispatch.conformance.judge import Truth, require_equal
-from opsdispatch.conformance.memory import Arena
-from opsdispatch.conformance.outputs import check_outputs
+from opsdispatch.conformance.harness.case import Case, Mismatch, Target
+from opsdispatch.conformance.harness.judge import Truth, require_equal
+from opsdispatch.conformance.harness.memory import Arena
+from opsdispatch.conformance.harness.outputs import check_outputs
+from opsdispatch.conformance.oracles import delta as delta_oracle
 from opsdispatch.plugin import FLOAT_DTYPES, Problem, Run, sum_dtype
 
 _OPTIONS: Sequence[Sequence[str]] = (("beta", "initial"), ("beta",), ("initial",), ())

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opsdispatch.conformance import delta_oracle
-from opsdispatch.conformance.case import Case, Target
-from opsdispatch.conformance.judge import Truth
-from opsdispatch.conformance.memory import Arena
-from opsdispatch.conformance.outputs import check_outputs
+from opsdispatch.conformance.harness.case import Case, Target
+from opsdispatch.conformance.harness.judge import Truth
+from opsdispatch.conformance.harness.memory import Arena
+from opsdispatch.conformance.harness.outputs import check_outputs
+from opsdispatch.conformance.oracles import delta as delta_oracle
 from opsdispatch.plugin import Problem, Run, sum_dtype
 
 _OPTIONAL = ("reverse", "extra", "initial")

@@ -1,10 +1,15 @@
 """The cases of the ragged product."""
 
-from opsdispatch.conformance import oracle
-from opsdispatch.conformance.case import Target
-from opsdispatch.conformance.memory import Arena
-from opsdispatch.conformance.outputs import check_outputs
-from opsdispatch.conformance.ragged import MIXED_SIZES, RaggedCase, leftover_rows, ragged_cases
+from opsdispatch.conformance.harness.case import Target
+from opsdispatch.conformance.harness.memory import Arena
+from opsdispatch.conformance.harness.outputs import check_outputs
+from opsdispatch.conformance.oracles import products as oracle
+from opsdispatch.conformance.primitives.ragged import (
+    MIXED_SIZES,
+    RaggedCase,
+    leftover_rows,
+    ragged_cases,
+)
 from opsdispatch.plugin import FLOAT_DTYPES, Run
 
 

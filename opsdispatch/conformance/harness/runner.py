@@ -8,7 +8,7 @@ from types import ModuleType
 
 import torch
 
-from opsdispatch.conformance.case import Case, Mismatch, Target
+from opsdispatch.conformance.harness.case import Case, Mismatch, Target
 from opsdispatch.dispatch.registry import describe, registry
 from opsdispatch.dispatch.selector import reasons_against
 from opsdispatch.plugin import PRIMITIVES, Backend, Device, Unavailable
@@ -36,13 +36,13 @@ class Result:
 
 
 def _suite(op: str) -> ModuleType:
-    """Each primitive has a module of its name here, with its `CASES` and `DTYPES`.
+    """Each primitive has a module of its name in `primitives`, with its `CASES` and `DTYPES`.
 
     It sets `FOLLOWS_TF32` if the core passes that flag.
     """
     if op not in PRIMITIVES:
         raise ValueError(f"unknown op '{op}'; the known ones are {', '.join(PRIMITIVES)}")
-    return importlib.import_module(f"opsdispatch.conformance.{op}")
+    return importlib.import_module(f"opsdispatch.conformance.primitives.{op}")
 
 
 def cases(op: str) -> Sequence[Case]:

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 import torch
 
-from opsdispatch.conformance.case import Case, Target
-from opsdispatch.conformance.faults import check_reporting
-from opsdispatch.conformance.judge import require_equal
-from opsdispatch.conformance.memory import Arena
+from opsdispatch.conformance.harness.case import Case, Target
+from opsdispatch.conformance.harness.faults import check_reporting
+from opsdispatch.conformance.harness.judge import require_equal
+from opsdispatch.conformance.harness.memory import Arena
 from opsdispatch.plugin import Fault, Problem, Run
 
 

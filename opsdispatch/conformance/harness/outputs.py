@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from opsdispatch.conformance.judge import Truth, require_close, require_equal
-from opsdispatch.conformance.memory import Arena
+from opsdispatch.conformance.harness.judge import Truth, require_close, require_equal
+from opsdispatch.conformance.harness.memory import Arena
 
 Expected = tuple[str, Tensor, Truth]
 

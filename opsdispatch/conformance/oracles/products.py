@@ -1,11 +1,11 @@
-"""The primitives in float64. They share no code with any backend."""
+"""The products and gathered sums in float64. They share no code with any backend."""
 
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from opsdispatch.conformance.judge import Truth
+from opsdispatch.conformance.harness.judge import Truth
 
 
 def _batches(ptr: Tensor, order: Tensor | None) -> Iterator[tuple[Tensor, Tensor]]:

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from opsdispatch.conformance.case import Mismatch
-from opsdispatch.conformance.memory import same_bits, same_bytes
+from opsdispatch.conformance.harness.case import Mismatch
+from opsdispatch.conformance.harness.memory import same_bits, same_bytes
 
 # In units of the accumulator's epsilon. A float32 product made of three TF32 ones needs all of it.
 _PRODUCT_ERROR = 16

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from opsdispatch.conformance.case import Case, Target
-from opsdispatch.conformance.judge import Truth, require_equal
-from opsdispatch.conformance.memory import Arena
-from opsdispatch.conformance.outputs import check_outputs
+from opsdispatch.conformance.harness.case import Case, Target
+from opsdispatch.conformance.harness.judge import Truth, require_equal
+from opsdispatch.conformance.harness.memory import Arena
+from opsdispatch.conformance.harness.outputs import check_outputs
 from opsdispatch.plugin import Problem
 
 MIXED = (5, 0, 1, 131, 17, 0, 0, 64, 2, 300)

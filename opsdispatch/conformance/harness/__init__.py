@@ -1,0 +1,1 @@
+"""Running a case on a kernel, and judging what the kernel wrote."""

@@ -1,0 +1,1 @@
+"""The right answers, in float64. They share no code with any backend."""
