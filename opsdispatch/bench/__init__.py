@@ -1,6 +1,6 @@
 """Workloads, peers and floors. Every measured figure comes from here."""
 
-# Each is a module of this package with `jobs(settings: Settings) -> Iterator[Job]`.
+# Each is a module of `suites` with `jobs(settings: Settings) -> Iterator[Job]`.
 SUITES = (
     "forward",
     "input-gradient",

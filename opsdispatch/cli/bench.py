@@ -65,7 +65,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    from opsdispatch.bench import command
+    from opsdispatch.bench.harness import command
 
     return command.run(arguments)
 
@@ -81,13 +81,13 @@ def _suite(name: str) -> str:
 
 
 def _workload(name: str) -> str:
-    from opsdispatch.bench.workloads import WORKLOADS
+    from opsdispatch.bench.workloads.ragged import WORKLOADS
 
     return _one_of(WORKLOADS, name)
 
 
 def _precision(name: str) -> str:
-    from opsdispatch.bench.workloads import PRECISIONS
+    from opsdispatch.bench.workloads.ragged import PRECISIONS
 
     return _one_of(PRECISIONS, name)
 
@@ -106,7 +106,7 @@ def _backend(request: str) -> str:
 
 
 def _graph(name: str) -> object:
-    from opsdispatch.bench import graphs
+    from opsdispatch.bench.workloads import graphs
 
     try:
         return graphs.read(Path(name))

@@ -7,26 +7,24 @@ import pytest
 import torch
 
 import opsdispatch
-from opsdispatch.bench import (
-    backends,
+from opsdispatch.bench.harness import backends, rotation, timing
+from opsdispatch.bench.harness.comparison import Case, Contender, compare
+from opsdispatch.bench.harness.settings import Settings
+from opsdispatch.bench.oracles import products as oracle
+from opsdispatch.bench.peers import products as peers
+from opsdispatch.bench.suites import (
     choice,
     first_step,
     forward,
     host,
     input_gradient,
     layer,
-    oracle,
-    peers,
     products,
-    rotation,
     scaling,
-    timing,
     weight_gradient,
-    workloads,
 )
-from opsdispatch.bench.comparison import Case, Contender, compare
-from opsdispatch.bench.settings import Settings
-from opsdispatch.bench.workloads import BFLOAT16, FLOAT32, TF32, WORKLOADS, Workload
+from opsdispatch.bench.workloads import ragged as workloads
+from opsdispatch.bench.workloads.ragged import BFLOAT16, FLOAT32, TF32, WORKLOADS, Workload
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
 SETTINGS = Settings(CPU, budget=0.001)

@@ -6,8 +6,10 @@ import pytest
 import torch
 
 from opsdispatch import cli
-from opsdispatch.bench import chart, floors, peers, products
-from opsdispatch.bench.workloads import WORKLOADS
+from opsdispatch.bench.harness import chart, floors
+from opsdispatch.bench.peers import products as peers
+from opsdispatch.bench.suites import products
+from opsdispatch.bench.workloads.ragged import WORKLOADS
 
 SMALL = ["--workload", "mini-batch", "--width", "8", "--device", "cpu", "--seconds", "0.001"]
 

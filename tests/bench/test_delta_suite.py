@@ -3,10 +3,10 @@ import json
 import torch
 
 from opsdispatch import cli
-from opsdispatch.bench import delta
-from opsdispatch.bench.delta_inputs import Inputs, Shape
-from opsdispatch.bench.settings import Settings
-from opsdispatch.bench.workloads import FLOAT32
+from opsdispatch.bench.harness.settings import Settings
+from opsdispatch.bench.suites import delta
+from opsdispatch.bench.workloads.delta_inputs import Inputs, Shape
+from opsdispatch.bench.workloads.ragged import FLOAT32
 from opsdispatch.conformance.oracles import delta as delta_oracle
 
 CPU = torch.device("cpu")

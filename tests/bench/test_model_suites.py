@@ -6,10 +6,12 @@ import torch
 import torch_geometric.nn
 
 from opsdispatch import cli
-from opsdispatch.bench import gather, graphs, hgt, rgcn, workloads
-from opsdispatch.bench.memory import peak_bytes
-from opsdispatch.bench.settings import Settings
-from opsdispatch.bench.workloads import FLOAT32
+from opsdispatch.bench.harness.memory import peak_bytes
+from opsdispatch.bench.harness.settings import Settings
+from opsdispatch.bench.suites import gather, hgt, rgcn
+from opsdispatch.bench.workloads import graphs
+from opsdispatch.bench.workloads import ragged as workloads
+from opsdispatch.bench.workloads.ragged import FLOAT32
 from opsdispatch.nn import HGTConv, RGCNConv
 
 CPU = torch.device("cpu")

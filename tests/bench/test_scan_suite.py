@@ -4,11 +4,12 @@ import pytest
 import torch
 
 from opsdispatch import cli
-from opsdispatch.bench import scan, scan_peers
-from opsdispatch.bench.scan_inputs import Inputs, Shape, skewed
-from opsdispatch.bench.scan_peers import Peer
-from opsdispatch.bench.settings import Settings
-from opsdispatch.bench.workloads import Workload
+from opsdispatch.bench.harness.settings import Settings
+from opsdispatch.bench.peers import scans as scan_peers
+from opsdispatch.bench.peers.scans import Peer
+from opsdispatch.bench.suites import scan
+from opsdispatch.bench.workloads.ragged import Workload
+from opsdispatch.bench.workloads.scan_inputs import Inputs, Shape, skewed
 from opsdispatch.conformance.oracles import scans as scan_oracle
 
 CPU = torch.device("cpu")

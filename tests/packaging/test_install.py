@@ -32,7 +32,9 @@ def files_in(folder, *patterns):
 
 def install_and_train(environment, source, what, backend="cpu"):
     """Returns what the training wrote to stderr."""
-    needed = files_in(source, "opsdispatch/py.typed", "opsdispatch/**/*.py", "opsdispatch/*/*.json")
+    needed = files_in(
+        source, "opsdispatch/py.typed", "opsdispatch/**/*.py", "opsdispatch/**/*.json"
+    )
     patterns = "**/*.py", "cuda/kernels/**/*", "vulkan/spirv/*"
     needed |= {"opsdispatch/backends" / path for path in files_in(source / "backends", *patterns)}
     assert {".typed", ".cu", ".cuh", ".spv"} <= {path.suffix for path in needed}

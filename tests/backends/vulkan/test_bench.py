@@ -1,8 +1,9 @@
 import torch
 
 from opsdispatch.backends.vulkan import probe
-from opsdispatch.bench import vulkan_kernels, vulkan_transfers, workloads
-from opsdispatch.bench.settings import Settings
+from opsdispatch.bench.harness.settings import Settings
+from opsdispatch.bench.suites import vulkan_kernels, vulkan_transfers
+from opsdispatch.bench.workloads import ragged as workloads
 
 SMALL = workloads.Workload("small", (40, 0, 1, 23))
 

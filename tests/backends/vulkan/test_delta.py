@@ -9,9 +9,10 @@ import torch
 
 from opsdispatch import gated_delta_scan
 from opsdispatch.backends.vulkan import delta_tiling, probe, runtime
-from opsdispatch.bench import vulkan_delta, workloads
-from opsdispatch.bench.delta_inputs import Inputs, Shape
-from opsdispatch.bench.settings import Settings
+from opsdispatch.bench.harness.settings import Settings
+from opsdispatch.bench.suites import vulkan_delta
+from opsdispatch.bench.workloads import ragged as workloads
+from opsdispatch.bench.workloads.delta_inputs import Inputs, Shape
 from opsdispatch.conformance import Status, cases, run_case, targets
 from opsdispatch.dispatch import BackendError, select
 from opsdispatch.dispatch.registry import registry

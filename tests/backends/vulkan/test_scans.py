@@ -9,8 +9,8 @@ import torch
 
 from opsdispatch import explain, linear_scan, scan
 from opsdispatch.backends.vulkan import probe, scan_tiling
-from opsdispatch.bench import vulkan_scans
-from opsdispatch.bench.scan_inputs import Inputs, skewed
+from opsdispatch.bench.suites import vulkan_scans
+from opsdispatch.bench.workloads.scan_inputs import Inputs, skewed
 from opsdispatch.conformance import Status, cases, run_case, targets
 from opsdispatch.dispatch.registry import registry
 from opsdispatch.dispatch.selector import forget_choices

@@ -1,0 +1,125 @@
+"""Runs the suites that `opsdispatch bench` was asked for, and reports on them."""
+
+import argparse
+import contextlib
+import importlib
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import torch
+from tqdm import tqdm
+
+from opsdispatch import use_backend
+from opsdispatch.bench import SUITES
+from opsdispatch.bench.harness import backends, chart, report, results
+from opsdispatch.bench.harness.comparison import Job
+from opsdispatch.bench.harness.results import Record
+from opsdispatch.bench.harness.settings import Settings
+from opsdispatch.bench.workloads.ragged import PRECISIONS, WORKLOADS
+
+SECONDS = {"cpu": 0.3, "cuda": 0.1}
+
+
+def run(arguments: argparse.Namespace) -> int:
+    """Returns 1 if any call of ours was wrong or raised, and 2 if none was made."""
+    if arguments.list:
+        for workload in WORKLOADS.values():
+            shapes = ", ".join(f"{k}x{n}" for k, n in workload.shapes)
+            print(f"{workload} at {shapes}\n  {workload.source}")
+        return 0
+    machine, records = _saved(arguments) if arguments.from_json else _measured(arguments)
+    print(f"\n{report.summary(records)}", flush=True)
+    ours = [row["status"] for record in records for row in record["rows"] if row["role"] == "ours"]
+    if faults := ours.count("wrong") + ours.count("failed"):
+        print(f"\nCalls of ours that were wrong or raised: {faults}", file=sys.stderr)
+    elif "timed" not in ours:
+        print("\nNo call of ours was timed.", file=sys.stderr)
+        return 2
+    if arguments.chart:
+        chart.draw(arguments.chart, records, machine)
+    return 1 if faults else 0
+
+
+def _saved(arguments: argparse.Namespace) -> tuple[Record, list[Record]]:
+    if arguments.json:
+        raise SystemExit("--json takes new measurements, and --from-json makes none")
+    machines: Record = {}
+    records: list[Record] = []
+    for path in arguments.from_json:
+        machine, saved = results.read(path)
+        print(report.machine_line(machine))
+        machines.update(machine)
+        records += [each for each in saved if each["suite"] in (arguments.suites or SUITES)]
+    if arguments.chart:
+        chart.require_drawable(arguments.chart, [each["suite"] for each in records])
+    return machines, records
+
+
+def _measured(arguments: argparse.Namespace) -> tuple[Record, list[Record]]:
+    suites = list(dict.fromkeys(arguments.suites or SUITES))
+    if arguments.chart:
+        chart.require_drawable(arguments.chart, suites)
+    if arguments.threads:
+        torch.set_num_threads(arguments.threads)
+    runs = list(_settings(arguments))
+    taken = {each for one in runs for each in (one.backend, *one.other_backends)}
+    if left_out := [each for each in arguments.backend or () if each not in taken]:
+        message = (
+            f"no tensors here suit --backend {', '.join(left_out)}: "
+            "see --device, and `opsdispatch info` for what is available"
+        )
+        if not runs:
+            raise SystemExit(message)
+        print(message, file=sys.stderr)
+    machine = results.machine([settings.device for settings in runs])
+    writer = results.Writer(arguments.json, machine)
+    print(f"{report.machine_line(machine)}\n{report.LEGEND}", flush=True)
+    records = []
+    work = list(_jobs(suites, runs, only_asked=bool(arguments.backend and not arguments.suites)))
+    # In a log, each update is a line more.
+    with tqdm(work, leave=False, mininterval=0.1 if sys.stderr.isatty() else 10) as progress:
+        for suite, settings, job in progress:
+            progress.set_description(f"{suite} on {settings.device}", refresh=sys.stderr.isatty())
+            torch.manual_seed(0)
+            with use_backend(settings.backend) if settings.backend else contextlib.nullcontext():
+                record = results.as_record(suite, settings.device, job())
+            records.append(record)
+            writer.add(record)
+            with tqdm.external_write_mode() if sys.stderr.isatty() else contextlib.nullcontext():
+                print(f"\n{report.table(record)}", flush=True)
+    return machine, records
+
+
+def _settings(arguments: argparse.Namespace) -> Iterator[Settings]:
+    """One for each device whose tensors a wanted backend takes."""
+    kinds = ["cuda", "cpu"] if torch.cuda.is_available() else ["cpu"]
+    for device in [arguments.device] if arguments.device else map(torch.device, kinds):
+        if requests := backends.requests(device, arguments.backend or ()):
+            yield Settings(
+                device=device,
+                budget=arguments.seconds or SECONDS[device.type],
+                widths=arguments.width or (),
+                precisions=[PRECISIONS[name] for name in arguments.precision or ()],
+                workloads=[WORKLOADS[name] for name in arguments.workload or ()],
+                graph=arguments.graph,
+                backend=requests[0],
+                other_backends=[each for each in requests[1:] if each],
+                max_bytes=arguments.max_gb and arguments.max_gb * 1e9,
+                without=arguments.without or (),
+                slow_peers=arguments.slow_peers,
+            )
+
+
+def _jobs(
+    suites: Sequence[str], runs: Sequence[Settings], only_asked: bool
+) -> Iterator[tuple[str, Settings, Job]]:
+    requests = [each or "" for one in runs for each in (one.backend, *one.other_backends)]
+    wants_vulkan = not only_asked or any("vulkan" in each.lower() for each in requests)
+    for suite in suites:
+        module = importlib.import_module(f"opsdispatch.bench.suites.{suite.replace('-', '_')}")
+        chosen = runs
+        if suite.startswith("vulkan"):  # they name their own backends, and find their own device
+            chosen = [replace(runs[0], backend=None)] if wants_vulkan else []
+        for settings in chosen:
+            yield from ((suite, settings, job) for job in module.jobs(settings))

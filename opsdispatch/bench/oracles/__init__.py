@@ -1,0 +1,1 @@
+"""The right answers that a contender must give before it is timed."""

@@ -1,0 +1,1 @@
+"""The implementations that ours are compared with."""

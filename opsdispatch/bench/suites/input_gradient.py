@@ -1,0 +1,19 @@
+"""The input's gradient beside the dense dy @ weight.T, the peers and the floor."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from opsdispatch.bench.harness.comparison import Comparison, Job
+from opsdispatch.bench.harness.settings import Settings
+from opsdispatch.bench.suites.products import InputGradient
+from opsdispatch.bench.workloads.ragged import Precision, Workload
+
+
+def jobs(settings: Settings) -> Iterator[Job]:
+    return (partial(measure, *case, settings) for case in settings.cases())
+
+
+def measure(
+    workload: Workload, k: int, n: int, precision: Precision, settings: Settings
+) -> Comparison:
+    return InputGradient(workload, k, n, precision, settings.device).measure(settings)

@@ -1,0 +1,1 @@
+"""The inputs that are measured: row counts, graphs and sequences."""
