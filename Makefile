@@ -42,7 +42,7 @@ bench: setup
 	$(BIN)/python -m opsdispatch bench $(ARGS)
 
 shaders: $(LAVAPIPE)
-	$(ON_LAVAPIPE) $(PYTHON) backends/vulkan/shaders.py --glslc "$${GLSLC:-glslc}"
+	$(ON_LAVAPIPE) $(PYTHON) backends/vulkan/runtime/shaders.py --glslc "$${GLSLC:-glslc}"
 
 setup: $(VENV)/.tools $(NVRTC) $(VENV)/.package
 

@@ -5,19 +5,19 @@ from functools import partial
 
 import torch
 
-from opsdispatch.backends.vulkan import (
+from opsdispatch.backends.vulkan.ops import (
     cost,
     delta_kernels,
     gathered_dot,
-    runtime,
     scan,
     segment_matmul,
     segment_outer,
     segment_sum,
     tiling,
 )
-from opsdispatch.backends.vulkan.probe import probe as list_devices
-from opsdispatch.backends.vulkan.variant import TYPES
+from opsdispatch.backends.vulkan.runtime import devices
+from opsdispatch.backends.vulkan.runtime.probe import probe as list_devices
+from opsdispatch.backends.vulkan.runtime.variant import TYPES
 from opsdispatch.plugin import API_VERSION, Backend, Device, Kernel, Problem, hookimpl
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -33,8 +33,8 @@ _MAX_WIDTH = 1 << 20  # rows are never cut, and a few of them must fit in a batc
 
 
 def _cannot(tier: str | None, problem: Problem, device: Device) -> Iterator[str]:
-    if runtime.is_forked():
-        yield runtime.FORKED
+    if devices.is_forked():
+        yield devices.FORKED
     if max(problem.k, problem.n) > _MAX_WIDTH:
         yield f"takes rows of at most {_MAX_WIDTH:,} elements"
     if tier is not None:

@@ -57,7 +57,7 @@ def _contender(request: str, inputs: Inputs, where: torch.device) -> Contender:
 
 
 def measure(shape: Shape, precision: Precision, device: Device, settings: Settings) -> Comparison:
-    from opsdispatch.backends.vulkan import stopwatch  # it loads the driver
+    from opsdispatch.backends.vulkan.runtime import stopwatch  # it loads the driver
 
     inputs, backend = Inputs(shape, precision.dtype, settings.device), f"vulkan:{device.index}"
     case = Case(f"{shape}, shader time on {device.name}", precision, shape.width, shape.width)

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from opsdispatch import Segments, segment_matmul
-from opsdispatch.backends.vulkan import probe, tiling
+from opsdispatch.backends.vulkan.ops import tiling
+from opsdispatch.backends.vulkan.runtime import probe
 from opsdispatch.bench.harness.comparison import Case, Comparison, Contender, Job, Row, first_call
 from opsdispatch.bench.harness.floors import COPY_BYTES
 from opsdispatch.bench.harness.settings import Settings
@@ -53,7 +54,7 @@ def is_supported(precision: Precision) -> bool:
 
 
 def measure(workload: Workload, k: int, n: int, precision: Precision, device: Device) -> Comparison:
-    from opsdispatch.backends.vulkan import stopwatch  # it loads the driver
+    from opsdispatch.backends.vulkan.runtime import stopwatch  # it loads the driver
 
     inputs, grads = (torch.randn(workload.rows, width).to(precision.dtype) for width in (k, n))
     weights = torch.randn(workload.types, k, n).to(precision.dtype).requires_grad_()

@@ -45,14 +45,14 @@ def _measure_draw(draw: Callable[..., Tensor], device: Device, oracle: torch.dev
 
 def copy_seconds_per_byte(device: Device) -> list[float]:
     """Samples, for each byte that is read or written."""
-    from opsdispatch.backends.vulkan import stopwatch  # it loads the driver
+    from opsdispatch.backends.vulkan.runtime import stopwatch  # it loads the driver
 
     samples = stopwatch.copy_seconds(device.index, COPY_BYTES, ROUNDS)
     return [seconds / (2 * COPY_BYTES) for seconds in samples]
 
 
 def measure(inputs: Inputs, copy: Sequence[float], device: Device) -> Comparison:
-    from opsdispatch.backends.vulkan import stopwatch
+    from opsdispatch.backends.vulkan.runtime import stopwatch
 
     def error(got: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
         return worst_difference(got[0].to(expected[0].device), expected[0], relative=True)

@@ -7,7 +7,7 @@ import os
 import pytest
 
 from opsdispatch import explain
-from opsdispatch.backends.vulkan import probe, runtime
+from opsdispatch.backends.vulkan.runtime import devices, probe
 from opsdispatch.plugin import Unavailable
 
 
@@ -34,7 +34,7 @@ def adapter(missing, monkeypatch, capfd):
 
 @pytest.fixture
 def gpu(adapter):
-    with runtime.using(0) as opened:
+    with devices.using(0) as opened:
         pass
     return opened
 
@@ -51,10 +51,10 @@ def pretend(gpu, monkeypatch):
 
 @pytest.fixture
 def replace_call(gpu, monkeypatch):
-    """Replaces one Vulkan function, where it is called from one module."""
+    """Replaces one Vulkan function, where it is called from one module of the runtime."""
 
     def install(module_name, function, replacement):
-        module = importlib.import_module(f"opsdispatch.backends.vulkan.{module_name}")
+        module = importlib.import_module(f"opsdispatch.backends.vulkan.runtime.{module_name}")
         real = module.lib
 
         class Library:

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from opsdispatch import segment_matmul
-from opsdispatch.backends.vulkan import cache, probe, runtime
+from opsdispatch.backends.vulkan.runtime import cache, devices, probe
 
 
 @pytest.fixture
@@ -17,7 +17,7 @@ def test_pipelines_are_saved_and_given_back_to_the_driver(on_vulkan, example, fo
     loaded, load, it = [], cache.load, example()
     monkeypatch.setattr(cache, "load", lambda key: loaded.append(load(key)) or loaded[-1])
     for damage in (None, "truncate", None):
-        runtime.close_all()
+        devices.close_all()
         assert on_vulkan(segment_matmul, it.x, it.ptr, it.w).tolist() == it.out
         (entry,) = folder.glob("*.pipelines")
         if damage:
@@ -47,7 +47,7 @@ def test_an_entry_that_has_grown_too_large_starts_again(folder, monkeypatch):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the list is kept on Linux only")
 def test_the_drivers_are_asked_again_only_after_a_change(adapter, folder, monkeypatch):
-    from opsdispatch.backends.vulkan.gpu import Gpu
+    from opsdispatch.backends.vulkan.runtime.gpu import Gpu
 
     asked, ask = [], probe._ask_drivers
     monkeypatch.setattr(probe, "_ask_drivers", lambda: asked.append(1) or ask())

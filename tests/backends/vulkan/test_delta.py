@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from opsdispatch import gated_delta_scan
-from opsdispatch.backends.vulkan import delta_tiling, probe, runtime
+from opsdispatch.backends.vulkan.ops import delta_tiling
+from opsdispatch.backends.vulkan.runtime import devices, probe
 from opsdispatch.bench.harness.settings import Settings
 from opsdispatch.bench.suites import vulkan_delta
 from opsdispatch.bench.workloads import ragged as workloads
@@ -115,7 +116,7 @@ def test_states_pass_from_batch_to_batch(
 ):
     if route == "imported" and "host_import" not in gpu.adapter.features:
         pytest.skip("the device cannot import host memory")
-    stream = importlib.import_module("opsdispatch.backends.vulkan.stream")
+    stream = importlib.import_module("opsdispatch.backends.vulkan.runtime.stream")
     pretend(kind="discrete" if route == "transferred" else "integrated", max_groups=3)
     monkeypatch.setattr(stream, "BATCH_BYTES", 30_000)
     monkeypatch.setattr(stream, "MIN_IMPORT_BYTES", 1 if route == "imported" else 1 << 40)
@@ -190,7 +191,7 @@ def test_auto_takes_a_real_gpu_only_where_it_pays(
     monkeypatch.setattr(probe, "adapters", lambda: (dataclasses.replace(adapter, kind="discrete"),))
     monkeypatch.setitem(registry()._probed, "vulkan", probe.probe())
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
-    monkeypatch.setattr(runtime, "prepare", lambda *_: None)  # nothing runs
+    monkeypatch.setattr(devices, "prepare", lambda *_: None)  # nothing runs
     request.addfinalizer(forget_choices)
     forget_choices()
     like = SimpleNamespace(device=CPU, dtype=dtype)
@@ -205,7 +206,7 @@ def test_the_length_decides_even_where_the_cpu_would_be_quicker(adapter, tokens,
 
 
 def test_the_benchmark_checks_and_times_each_kernel(adapter, monkeypatch):
-    monkeypatch.setattr("opsdispatch.backends.vulkan.stopwatch.WARM_UP_SECONDS", 0.001)
+    monkeypatch.setattr("opsdispatch.backends.vulkan.runtime.stopwatch.WARM_UP_SECONDS", 0.001)
     shape, settings = Shape(2, 70, 2, 16), Settings(CPU, budget=0.001)
     rows = vulkan_delta.measure(shape, workloads.FLOAT16, probe.probe()[0], settings).rows
     assert all(row.timing.median > 0 for row in rows)

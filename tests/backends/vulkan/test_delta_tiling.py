@@ -5,8 +5,8 @@ import dataclasses
 import pytest
 import torch
 
-from opsdispatch.backends.vulkan import cost, delta_tiling
-from opsdispatch.backends.vulkan.adapter import Adapter, MatrixShape
+from opsdispatch.backends.vulkan.ops import cost, delta_tiling
+from opsdispatch.backends.vulkan.runtime.adapter import Adapter, MatrixShape
 from opsdispatch.dispatch.sizes import sizes_of_class
 from opsdispatch.plugin import Problem
 

@@ -71,7 +71,7 @@ def test_results_are_rounded_and_not_cut_off(target, kernel, dtype):
 @pytest.fixture
 def stream(adapter):
     """The module, which only imports where there is a loader."""
-    return importlib.import_module("opsdispatch.backends.vulkan.stream")
+    return importlib.import_module("opsdispatch.backends.vulkan.runtime.stream")
 
 
 @pytest.fixture

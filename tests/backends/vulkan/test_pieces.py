@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opsdispatch.backends.vulkan import pieces
+from opsdispatch.backends.vulkan.ops import pieces
 
 SIZES = st.lists(st.integers(0, 3) | st.integers(0, 200), max_size=20)
 

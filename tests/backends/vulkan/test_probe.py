@@ -9,8 +9,9 @@ import pytest
 import torch
 
 from opsdispatch import explain, segment_matmul
-from opsdispatch.backends.vulkan import cost, probe, tiling
-from opsdispatch.backends.vulkan.adapter import Adapter, MatrixShape
+from opsdispatch.backends.vulkan.ops import cost, tiling
+from opsdispatch.backends.vulkan.runtime import probe
+from opsdispatch.backends.vulkan.runtime.adapter import Adapter, MatrixShape
 from opsdispatch.dispatch import BackendError, select
 from opsdispatch.dispatch.registry import registry
 from opsdispatch.dispatch.selector import forget_choices
@@ -106,7 +107,7 @@ def test_lavapipe_gets_no_coopmat2_for_listing_the_extension(gpu):
     ("narrow_m", "narrow_threads", "count"), [(32, 128, 1), (64, 128, 0), (32, 256, 0)]
 )
 def test_coopmat2_needs_a_float16_accumulator_too(gpu, narrow_m, narrow_threads, count):
-    from opsdispatch.backends.vulkan.api import lib, struct
+    from opsdispatch.backends.vulkan.runtime.api import lib, struct
 
     half, scope = lib.VK_COMPONENT_TYPE_FLOAT16_KHR, lib.VK_SCOPE_WORKGROUP_KHR
 
@@ -167,7 +168,7 @@ def test_coopmat_keeps_to_the_subgroups_that_a_workgroup_may_have(monkeypatch, m
     ("lengths", "expected"), [([2, 3, 3, 3], [1, 2, 3]), ([3, 2], [1, 2]), ([1, 2] * 9, [1])]
 )
 def test_a_list_may_change_between_counting_and_filling(adapter, lengths, expected):
-    from opsdispatch.backends.vulkan import api
+    from opsdispatch.backends.vulkan.runtime import api
 
     remaining = iter(lengths)
 
@@ -190,7 +191,7 @@ def test_a_list_may_change_between_counting_and_filling(adapter, lengths, expect
 def test_host_import_takes_more_than_the_extension(
     gpu, missing, replace_call, bits, pages, imports
 ):
-    from opsdispatch.backends.vulkan import survey
+    from opsdispatch.backends.vulkan.runtime import survey
 
     if "host_import" not in gpu.adapter.features:
         missing("the device cannot import host memory")

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from opsdispatch import segment_matmul, segment_sum, typed_matmul
-from opsdispatch.backends.vulkan import runtime
+from opsdispatch.backends.vulkan.runtime import devices
 
 TIMEOUT, OUT_OF_DEVICE_MEMORY, DEVICE_LOST, MAP_FAILED, TOO_MANY_OBJECTS = 2, -2, -4, -5, -10
 
@@ -27,7 +27,7 @@ def product(on_vulkan, example):
 @pytest.fixture
 def fail(replace_call):
     """Has some calls of one Vulkan function, made from one module, return an error code."""
-    from opsdispatch.backends.vulkan.api import lib
+    from opsdispatch.backends.vulkan.runtime.api import lib
 
     def install(module_name, function, code, calls):
         made = []
@@ -43,7 +43,7 @@ def fail(replace_call):
 
 
 def test_the_validation_layers_are_listening(gpu, capfd, missing):
-    from opsdispatch.backends.vulkan import api
+    from opsdispatch.backends.vulkan.runtime import api
 
     layers = api.listing("LayerProperties", api.lib.vkEnumerateInstanceLayerProperties)
     if not any("validation" in api.text(layer.layerName) for layer in layers):
@@ -64,7 +64,7 @@ def test_out_of_memory_leaves_the_device_usable(gpu, fail, monkeypatch, product,
     gpu.memory.trim(0)
     assert gpu.memory.allocated_bytes == 0
     product()
-    assert runtime.is_open(gpu)
+    assert devices.is_open(gpu)
 
 
 @pytest.mark.parametrize(
@@ -84,7 +84,7 @@ def test_idle_buffers_are_freed_before_giving_up(gpu, fail, product, function, c
 
 
 def test_no_allocation_is_larger_than_its_heap(gpu, monkeypatch):
-    from opsdispatch.backends.vulkan.api import VulkanError
+    from opsdispatch.backends.vulkan.runtime.api import VulkanError
 
     monkeypatch.setattr(gpu.memory, "_types", [(flags, 1 << 20) for flags, _ in gpu.memory._types])
     gpu.memory.trim(0)
@@ -103,7 +103,7 @@ def test_buffers_that_may_be_in_use_are_not_reused(gpu, fail, product):
         product()
     gpu.memory.trim(0)
     assert gpu.memory.allocated_bytes > 0
-    runtime.close_all()
+    devices.close_all()
     assert gpu.memory.allocated_bytes == 0
 
 
@@ -130,7 +130,7 @@ def test_a_lost_device_is_opened_afresh(gpu, fail, product, function):
     fail("lanes", function, DEVICE_LOST, [1])
     with pytest.raises(RuntimeError, match="was lost, and the next call will open it afresh"):
         product()
-    assert not runtime.is_open(gpu)
+    assert not devices.is_open(gpu)
     product()
 
 
@@ -148,7 +148,7 @@ def test_a_wait_that_succeeds_on_a_lost_device_gives_no_result(gpu, replace_call
 def test_an_alarm_just_after_a_vulkan_call_spoils_no_later_one(
     gpu, replace_call, product, function
 ):
-    from opsdispatch.backends.vulkan.api import lib
+    from opsdispatch.backends.vulkan.runtime.api import lib
 
     alarms = [TimeoutError]
 
@@ -162,13 +162,13 @@ def test_an_alarm_just_after_a_vulkan_call_spoils_no_later_one(
     with pytest.raises(TimeoutError):
         product()
     product()
-    assert not runtime.is_open(gpu)
+    assert not devices.is_open(gpu)
 
 
 def test_an_interrupt_with_batches_in_flight_closes_the_device(
     gpu, monkeypatch, on_vulkan, product
 ):
-    from opsdispatch.backends.vulkan import staging, stream
+    from opsdispatch.backends.vulkan.runtime import staging, stream
 
     def interrupt(*arguments):
         raise KeyboardInterrupt
@@ -177,7 +177,7 @@ def test_an_interrupt_with_batches_in_flight_closes_the_device(
         patch.setattr(stream, "BATCH_BYTES", 10_000)
         patch.setattr(staging, "unpack", interrupt)
         on_vulkan(segment_matmul, torch.ones(2000, 8), [0, 2000], torch.ones(1, 8, 8))
-    assert not runtime.is_open(gpu)
+    assert not devices.is_open(gpu)
     product()
 
 
@@ -198,10 +198,10 @@ def test_threads_that_race_to_a_device_share_its_lock(monkeypatch):
         both_are_making_one.wait()
         return threading.RLock()
 
-    monkeypatch.setattr(runtime, "_locks", {})
-    monkeypatch.setattr(runtime, "threading", SimpleNamespace(RLock=new_lock))
+    monkeypatch.setattr(devices, "_locks", {})
+    monkeypatch.setattr(devices, "threading", SimpleNamespace(RLock=new_lock))
     with concurrent.futures.ThreadPoolExecutor(2) as pool:
-        first, second = pool.map(runtime._lock, [0, 0])
+        first, second = pool.map(devices._lock, [0, 0])
     assert first is second
 
 
@@ -270,7 +270,7 @@ def test_the_pool_keeps_only_so_much(gpu, monkeypatch, product):
 
 def test_closing_destroys_every_object(gpu, product):
     product()
-    runtime.close_all()  # the validation layers name whatever is left
+    devices.close_all()  # the validation layers name whatever is left
     assert gpu.memory.allocated_bytes == 0
     product()
 
@@ -284,7 +284,7 @@ def test_closing_destroys_every_object(gpu, product):
     ],
 )
 def test_transfers_go_to_the_copy_engines(adapter, families, expected):
-    from opsdispatch.backends.vulkan import api, lanes
+    from opsdispatch.backends.vulkan.runtime import api, lanes
 
     listed = api.ffi.new("VkQueueFamilyProperties[]", families)
     assert list(lanes.choose_queues(listed)) == expected

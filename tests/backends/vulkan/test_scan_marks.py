@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opsdispatch.backends.vulkan import scan_marks
+from opsdispatch.backends.vulkan.ops import scan_marks
 
 SIZES = st.lists(st.integers(0, 3) | st.integers(0, 70), max_size=12).filter(any)
 

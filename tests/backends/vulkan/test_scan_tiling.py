@@ -2,8 +2,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opsdispatch.backends.vulkan.adapter import Adapter
-from opsdispatch.backends.vulkan.scan_tiling import Tiler, pitch_of
+from opsdispatch.backends.vulkan.ops.scan_tiling import Tiler, pitch_of
+from opsdispatch.backends.vulkan.runtime.adapter import Adapter
 
 
 @given(

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from opsdispatch import explain, linear_scan, scan
-from opsdispatch.backends.vulkan import probe, scan_tiling
+from opsdispatch.backends.vulkan.ops import scan_tiling
+from opsdispatch.backends.vulkan.runtime import probe
 from opsdispatch.bench.suites import vulkan_scans
 from opsdispatch.bench.workloads.scan_inputs import Inputs, skewed
 from opsdispatch.conformance import Status, cases, run_case, targets
@@ -33,7 +34,7 @@ def require_passes(op, dtype, prefixes=("",)):
 @pytest.fixture
 def stream(adapter):
     """The module, which only imports where there is a loader."""
-    return importlib.import_module("opsdispatch.backends.vulkan.stream")
+    return importlib.import_module("opsdispatch.backends.vulkan.runtime.stream")
 
 
 @pytest.fixture
@@ -152,7 +153,7 @@ def test_auto_keeps_scans_from_a_real_gpu(adapter, monkeypatch, request, functio
 
 @pytest.mark.parametrize("op", ["sum", "linear_scan"])
 def test_the_benchmark_checks_and_times_the_shaders(adapter, monkeypatch, op):
-    monkeypatch.setattr("opsdispatch.backends.vulkan.stopwatch.WARM_UP_SECONDS", 0.001)
+    monkeypatch.setattr("opsdispatch.backends.vulkan.runtime.stopwatch.WARM_UP_SECONDS", 0.001)
     monkeypatch.setattr(vulkan_scans, "COPY_BYTES", 1 << 16)
     device, inputs = probe.probe()[0], Inputs(skewed(op, 6000, 3), torch.device("cpu"))
     copy, ours = vulkan_scans.measure(

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from opsdispatch.backends.vulkan import shaders
+from opsdispatch.backends.vulkan.runtime import shaders
 
 
 @pytest.fixture

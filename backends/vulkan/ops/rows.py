@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from opsdispatch.backends.vulkan.pieces import Integers
-from opsdispatch.backends.vulkan.variant import padded
+from opsdispatch.backends.vulkan.ops.pieces import Integers
+from opsdispatch.backends.vulkan.runtime.variant import padded
 
 if TYPE_CHECKING:
-    from opsdispatch.backends.vulkan.stream import Batch, Stream
+    from opsdispatch.backends.vulkan.runtime.stream import Batch, Stream
 
 
 class Window(NamedTuple):

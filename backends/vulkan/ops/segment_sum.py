@@ -2,9 +2,10 @@
 
 from torch import Tensor
 
-from opsdispatch.backends.vulkan import pieces, runtime
-from opsdispatch.backends.vulkan.reduction import SUMMED_ROWS, Reduction, add_rows, sum_variant
-from opsdispatch.backends.vulkan.rows import Rows
+from opsdispatch.backends.vulkan.ops import pieces
+from opsdispatch.backends.vulkan.ops.reduction import SUMMED_ROWS, Reduction, add_rows, sum_variant
+from opsdispatch.backends.vulkan.ops.rows import Rows
+from opsdispatch.backends.vulkan.runtime import devices
 from opsdispatch.plugin import Device, Problem, Run
 
 
@@ -20,7 +21,7 @@ def build(problem: Problem, device: Device) -> Run:
         spoiled: Tensor | None,
     ) -> None:
         width, heads = out.shape[1], 1 if weight is None else weight.shape[1]
-        with runtime.streaming(device.index, out) as stream:
+        with devices.streaming(device.index, out) as stream:
             sources, sums = Rows(stream, inputs, index), Reduction(stream, out, SUMMED_ROWS)
             position_bytes = sources.position_bytes + sums.position_bytes + 4 * heads
             budget = stream.budget()
@@ -32,5 +33,5 @@ def build(problem: Problem, device: Device) -> Run:
                         weights = batch.upload(weight[span.positions], pad=False)
                     add_rows(batch, targets, dtypes, rows, width, weights, heads)
 
-    runtime.prepare(device.index, [sum_variant(*dtypes)])
+    devices.prepare(device.index, [sum_variant(*dtypes)])
     return run

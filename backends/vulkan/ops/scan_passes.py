@@ -4,15 +4,15 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from opsdispatch.backends.vulkan import scan_marks
-from opsdispatch.backends.vulkan.adapter import Adapter
-from opsdispatch.backends.vulkan.pieces import Integers
-from opsdispatch.backends.vulkan.scan_tiling import Tiler, Tiling, pitch_of
-from opsdispatch.backends.vulkan.variant import TYPES, Variant, ceil_div, padded
+from opsdispatch.backends.vulkan.ops import scan_marks
+from opsdispatch.backends.vulkan.ops.pieces import Integers
+from opsdispatch.backends.vulkan.ops.scan_tiling import Tiler, Tiling, pitch_of
+from opsdispatch.backends.vulkan.runtime.adapter import Adapter
+from opsdispatch.backends.vulkan.runtime.variant import TYPES, Variant, ceil_div, padded
 from opsdispatch.plugin import SCAN_OPS, Problem, sum_dtype
 
 if TYPE_CHECKING:
-    from opsdispatch.backends.vulkan.stream import Batch
+    from opsdispatch.backends.vulkan.runtime.stream import Batch
 
 LEAST_SPARED = 0.1
 

@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from opsdispatch.backends.vulkan import runtime
-from opsdispatch.backends.vulkan.rows import Rows
-from opsdispatch.backends.vulkan.variant import PLAIN_THREADS, TYPES, Variant, ceil_div
+from opsdispatch.backends.vulkan.ops.rows import Rows
+from opsdispatch.backends.vulkan.runtime import devices
+from opsdispatch.backends.vulkan.runtime.variant import PLAIN_THREADS, TYPES, Variant, ceil_div
 from opsdispatch.plugin import Device, Problem, Run
 
 
@@ -15,7 +15,7 @@ def build(problem: Problem, device: Device) -> Run:
         out: Tensor, left: Tensor, left_index: Tensor, right: Tensor, right_index: Tensor | None
     ) -> None:
         (count, heads), width = out.shape, left.shape[1]
-        with runtime.streaming(device.index, out) as stream:
+        with devices.streaming(device.index, out) as stream:
             lefts, rights = Rows(stream, left, left_index), Rows(stream, right, right_index)
             position_bytes = lefts.position_bytes + rights.position_bytes + 4 * heads
             step = max(1, stream.budget() // position_bytes)
@@ -31,5 +31,5 @@ def build(problem: Problem, device: Device) -> Run:
                     groups = ceil_div(size * heads, PLAIN_THREADS)
                     batch.dispatch(variant, groups, addresses, (size, width, heads))
 
-    runtime.prepare(device.index, [variant])
+    devices.prepare(device.index, [variant])
     return run

@@ -7,13 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from opsdispatch.backends.vulkan import delta_tiling, pieces, probe, runtime
-from opsdispatch.backends.vulkan.sequences import Operand, Part, Sequences
-from opsdispatch.backends.vulkan.variant import ceil_div, name_of
+from opsdispatch.backends.vulkan.ops import delta_tiling, pieces
+from opsdispatch.backends.vulkan.ops.sequences import Operand, Part, Sequences
+from opsdispatch.backends.vulkan.runtime import devices, probe
+from opsdispatch.backends.vulkan.runtime.variant import ceil_div, name_of
 from opsdispatch.plugin import Device, Problem, Run
 
 if TYPE_CHECKING:
-    from opsdispatch.backends.vulkan.stream import Batch
+    from opsdispatch.backends.vulkan.runtime.stream import Batch
 
 
 class _Tokens(NamedTuple):
@@ -54,7 +55,7 @@ def _in_batches(device: Device, dispatch: _Dispatch, chunk: int = 1, chunk_bytes
         (_, key_heads, depth), (_, heads, width) = k.shape, v.shape
         scale_bits = int(torch.tensor(scale, dtype=torch.float32, device="cpu").view(torch.uint32))
         numbers = _Numbers(depth, width, key_heads, heads, scale_bits)
-        with runtime.streaming(device.index, out, final) as stream:
+        with devices.streaming(device.index, out, final) as stream:
             sequences = Sequences(stream, ptr, initial, final)
             results, *sources = operands = [Operand(stream, each) for each in (out, q, k, v)]
             token_bytes = sum(each.position_bytes for each in operands) + 8 * heads
@@ -79,7 +80,7 @@ def build_recurrent(problem: Problem, device: Device) -> Run:
         groups = part.groups(problem, teams.width)
         batch.dispatch(variant, groups, (part.upload(batch), *tokens), numbers)
 
-    runtime.prepare(device.index, [variant])
+    devices.prepare(device.index, [variant])
     return _in_batches(device, dispatch)
 
 
@@ -103,5 +104,5 @@ def build_chunked(tier: str, problem: Problem, device: Device) -> Run:
         groups = part.groups(problem, chunking.width)
         batch.dispatch(walking, groups, (tasks, records, out, q, k, v), numbers)
 
-    runtime.prepare(device.index, [preparing, walking])
+    devices.prepare(device.index, [preparing, walking])
     return _in_batches(device, dispatch, chunking.chunk, records_bytes + pieces.PIECE_BYTES)

@@ -2,8 +2,9 @@
 
 from torch import Tensor
 
-from opsdispatch.backends.vulkan import delta_tiling, probe, runtime
-from opsdispatch.backends.vulkan.sequences import Operand, Sequences
+from opsdispatch.backends.vulkan.ops import delta_tiling
+from opsdispatch.backends.vulkan.ops.sequences import Operand, Sequences
+from opsdispatch.backends.vulkan.runtime import devices, probe
 from opsdispatch.plugin import Device, Problem, Run
 
 
@@ -25,7 +26,7 @@ def build(problem: Problem, device: Device) -> Run:
     ) -> None:
         _, heads, rows, k = reads.shape
         numbers = k, values.shape[3], heads, rows, reverse
-        with runtime.streaming(device.index, states, updates, final) as stream:
+        with devices.streaming(device.index, states, updates, final) as stream:
             sequences = Sequences(stream, ptr, initial, final, reverse)
             results = [Operand(stream, each) for each in (states, updates)]
             sources = [
@@ -44,5 +45,5 @@ def build(problem: Problem, device: Device) -> Run:
                     )
                     batch.dispatch(variant, part.groups(problem, teams.width), addresses, numbers)
 
-    runtime.prepare(device.index, [variant])
+    devices.prepare(device.index, [variant])
     return run

@@ -13,14 +13,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from opsdispatch.backends.vulkan import pieces
-from opsdispatch.backends.vulkan.pieces import NONE, Pieces, Span
-from opsdispatch.backends.vulkan.rows import Window
-from opsdispatch.backends.vulkan.variant import PLAIN_THREADS, TYPES, Variant, ceil_div, padded
+from opsdispatch.backends.vulkan.ops import pieces
+from opsdispatch.backends.vulkan.ops.pieces import NONE, Pieces, Span
+from opsdispatch.backends.vulkan.ops.rows import Window
+from opsdispatch.backends.vulkan.runtime.variant import (
+    PLAIN_THREADS,
+    TYPES,
+    Variant,
+    ceil_div,
+    padded,
+)
 
 if TYPE_CHECKING:
-    from opsdispatch.backends.vulkan.memory import Buffer
-    from opsdispatch.backends.vulkan.stream import Batch, Stream
+    from opsdispatch.backends.vulkan.runtime.memory import Buffer
+    from opsdispatch.backends.vulkan.runtime.stream import Batch, Stream
 
 SUMMED_ROWS = 64  # in a piece of a plain sum, which one invocation walks
 

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from opsdispatch.backends.vulkan import probe, runtime
-from opsdispatch.backends.vulkan.scan_marks import Segmentation
-from opsdispatch.backends.vulkan.scan_passes import Matrix, Passes
-from opsdispatch.backends.vulkan.scan_tiling import is_padded, pitch_of
-from opsdispatch.backends.vulkan.variant import TYPES, ceil_div
+from opsdispatch.backends.vulkan.ops.scan_marks import Segmentation
+from opsdispatch.backends.vulkan.ops.scan_passes import Matrix, Passes
+from opsdispatch.backends.vulkan.ops.scan_tiling import is_padded, pitch_of
+from opsdispatch.backends.vulkan.runtime import devices, probe
+from opsdispatch.backends.vulkan.runtime.variant import TYPES, ceil_div
 from opsdispatch.plugin import Device, Kernel, Problem, Run
 
 if TYPE_CHECKING:
-    from opsdispatch.backends.vulkan.stream import Batch, Stream
+    from opsdispatch.backends.vulkan.runtime.stream import Batch, Stream
 
 _LEAST_ROWS = 16  # in a piece; rows too wide for that are scanned a block of columns at a time
 
@@ -116,20 +116,20 @@ def _build(problem: Problem, device: Device) -> Run:
         gates, states = (None if each is None else each.flatten(0, 1) for each in (a, initial))
         depth = 1 if a is None else width // a.shape[2]
         operands = _Operands(out.flatten(0, 1), b.flatten(0, 1), gates, states, depth)
-        with runtime.streaming(device.index, out) as stream:
+        with devices.streaming(device.index, out) as stream:
             widest = stream.budget() // (_LEAST_ROWS * operands.column_bytes)
             for columns in _even_slices(width, widest):
                 _scan_in_pieces(stream, passes, operands.block(columns), segments, exclusive)
 
-    runtime.prepare(device.index, [passes.smallest_variant()])
+    devices.prepare(device.index, [passes.smallest_variant()])
     if problem.op == "linear_scan":
         return run
     return lambda out, x, ptr: run(out, None, x, ptr, None)
 
 
 def _cannot(problem: Problem, device: Device) -> Iterator[str]:
-    if runtime.is_forked():
-        yield runtime.FORKED
+    if devices.is_forked():
+        yield devices.FORKED
 
 
 def _should_not(problem: Problem, device: Device) -> Iterator[str]:

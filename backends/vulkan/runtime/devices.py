@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from opsdispatch.backends.vulkan import probe, staging
-from opsdispatch.backends.vulkan.variant import Variant
+from opsdispatch.backends.vulkan.runtime import probe, staging
+from opsdispatch.backends.vulkan.runtime.variant import Variant
 
 if TYPE_CHECKING:
-    from opsdispatch.backends.vulkan.gpu import Gpu
-    from opsdispatch.backends.vulkan.stream import Stream
+    from opsdispatch.backends.vulkan.runtime.gpu import Gpu
+    from opsdispatch.backends.vulkan.runtime.stream import Stream
 
 _open: dict[int, "Gpu"] = {}
 _locks: dict[int, threading.RLock] = {}
@@ -40,8 +40,8 @@ def _lock(index: int) -> threading.RLock:
 
 @contextlib.contextmanager
 def using(index: int) -> Iterator["Gpu"]:
-    from opsdispatch.backends.vulkan.api import VulkanError
-    from opsdispatch.backends.vulkan.gpu import Gpu
+    from opsdispatch.backends.vulkan.runtime.api import VulkanError
+    from opsdispatch.backends.vulkan.runtime.gpu import Gpu
 
     global _opened_by
     if is_forked():
@@ -71,7 +71,7 @@ def using(index: int) -> Iterator["Gpu"]:
 @contextlib.contextmanager
 def streaming(index: int, *outputs: torch.Tensor) -> Iterator["Stream"]:
     """One call's work. When the block ends, its results are on the host."""
-    from opsdispatch.backends.vulkan.stream import Stream
+    from opsdispatch.backends.vulkan.runtime.stream import Stream
 
     for output in outputs:
         staging.prefer_huge_pages(output)

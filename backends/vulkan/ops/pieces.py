@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 if TYPE_CHECKING:
-    from opsdispatch.backends.vulkan.stream import Batch
+    from opsdispatch.backends.vulkan.runtime.stream import Batch
 
 Integers = NDArray[np.int64]
 

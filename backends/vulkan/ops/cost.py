@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import torch
 
-from opsdispatch.backends.vulkan import probe
+from opsdispatch.backends.vulkan.runtime import probe
 from opsdispatch.plugin import Device, Problem
 
 _LATENCY_SECONDS = 0.6e-3

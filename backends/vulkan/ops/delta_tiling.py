@@ -3,8 +3,14 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from opsdispatch.backends.vulkan.adapter import Adapter
-from opsdispatch.backends.vulkan.variant import PLAIN_THREADS, TYPES, Variant, ceil_div, name_of
+from opsdispatch.backends.vulkan.runtime.adapter import Adapter
+from opsdispatch.backends.vulkan.runtime.variant import (
+    PLAIN_THREADS,
+    TYPES,
+    Variant,
+    ceil_div,
+    name_of,
+)
 from opsdispatch.plugin import Problem
 
 MAX_DEPTH = 256  # of a state: more rows would not stay in registers

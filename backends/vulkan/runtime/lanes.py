@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from opsdispatch.backends.vulkan import api
-from opsdispatch.backends.vulkan.api import NULL, Handle, ffi, lib, struct
+from opsdispatch.backends.vulkan.runtime import api
+from opsdispatch.backends.vulkan.runtime.api import NULL, Handle, ffi, lib, struct
 
 IN_FLIGHT = 3  # batches: one going up, one being worked on, one coming down
 

@@ -15,8 +15,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from opsdispatch.backends.vulkan import cache
-from opsdispatch.backends.vulkan.adapter import Adapter
+from opsdispatch.backends.vulkan.runtime import cache
+from opsdispatch.backends.vulkan.runtime.adapter import Adapter
 from opsdispatch.plugin import Device, Unavailable
 
 _TIMEOUT_SECONDS = 30

@@ -13,12 +13,12 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from opsdispatch.backends.vulkan import lanes, staging
-from opsdispatch.backends.vulkan.api import Handle, ffi, lib
-from opsdispatch.backends.vulkan.gpu import Gpu
-from opsdispatch.backends.vulkan.lanes import Command, Lane
-from opsdispatch.backends.vulkan.memory import Buffer
-from opsdispatch.backends.vulkan.variant import Variant, padded
+from opsdispatch.backends.vulkan.runtime import lanes, staging
+from opsdispatch.backends.vulkan.runtime.api import Handle, ffi, lib
+from opsdispatch.backends.vulkan.runtime.gpu import Gpu
+from opsdispatch.backends.vulkan.runtime.lanes import Command, Lane
+from opsdispatch.backends.vulkan.runtime.memory import Buffer
+from opsdispatch.backends.vulkan.runtime.variant import Variant, padded
 
 BATCH_BYTES = 32 << 20
 MIN_IMPORT_BYTES = 1 << 20  # below it, copying is quicker than having the pages mapped

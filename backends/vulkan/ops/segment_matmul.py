@@ -5,13 +5,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 from torch import Tensor
 
-from opsdispatch.backends.vulkan import pieces, runtime, tiling
-from opsdispatch.backends.vulkan.rows import Rows, select
-from opsdispatch.backends.vulkan.variant import Variant, ceil_div, padded
+from opsdispatch.backends.vulkan.ops import pieces, tiling
+from opsdispatch.backends.vulkan.ops.rows import Rows, select
+from opsdispatch.backends.vulkan.runtime import devices
+from opsdispatch.backends.vulkan.runtime.variant import Variant, ceil_div, padded
 from opsdispatch.plugin import Device, Problem, Run
 
 if TYPE_CHECKING:
-    from opsdispatch.backends.vulkan.stream import Stream
+    from opsdispatch.backends.vulkan.runtime.stream import Stream
 
 _WEIGHTS_PER_BATCH = 8  # a batch is at least so large, since a cut segment's weight goes twice
 
@@ -71,10 +72,10 @@ def build(tier: str, problem: Problem, device: Device) -> Run:
         other: Tensor,
         bias: Tensor | None,
     ) -> None:
-        with runtime.streaming(device.index, out) as stream:
+        with devices.streaming(device.index, out) as stream:
             for block in tiling.column_blocks(problem.k, problem.n, stream.max_buffer_bytes):
                 part = None if bias is None else bias[:, block]
                 multiply(stream, out[:, block], inputs, ptr.numpy(), order, other[..., block], part)
 
-    runtime.prepare(device.index, [variant(indexed=False)])
+    devices.prepare(device.index, [variant(indexed=False)])
     return run

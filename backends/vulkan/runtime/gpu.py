@@ -3,15 +3,15 @@
 import contextlib
 from typing import TYPE_CHECKING
 
-from opsdispatch.backends.vulkan import api, probe, survey
-from opsdispatch.backends.vulkan.adapter import Adapter
-from opsdispatch.backends.vulkan.api import NULL, Handle, ffi, lib, struct
-from opsdispatch.backends.vulkan.lanes import Lane, Place, choose_queues
-from opsdispatch.backends.vulkan.memory import Memory
-from opsdispatch.backends.vulkan.pipelines import Pipelines
+from opsdispatch.backends.vulkan.runtime import api, probe, survey
+from opsdispatch.backends.vulkan.runtime.adapter import Adapter
+from opsdispatch.backends.vulkan.runtime.api import NULL, Handle, ffi, lib, struct
+from opsdispatch.backends.vulkan.runtime.lanes import Lane, Place, choose_queues
+from opsdispatch.backends.vulkan.runtime.memory import Memory
+from opsdispatch.backends.vulkan.runtime.pipelines import Pipelines
 
 if TYPE_CHECKING:
-    from opsdispatch.backends.vulkan.stopwatch import Stopwatch
+    from opsdispatch.backends.vulkan.runtime.stopwatch import Stopwatch
 
 
 class Gpu:

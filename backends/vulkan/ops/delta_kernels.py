@@ -5,16 +5,17 @@ from functools import partial
 
 import torch
 
-from opsdispatch.backends.vulkan import chunk_states, cost, delta, delta_tiling, probe, runtime
-from opsdispatch.backends.vulkan.variant import TYPES, name_of, padded
+from opsdispatch.backends.vulkan.ops import chunk_states, cost, delta, delta_tiling
+from opsdispatch.backends.vulkan.runtime import devices, probe
+from opsdispatch.backends.vulkan.runtime.variant import TYPES, name_of, padded
 from opsdispatch.plugin import Device, Kernel, Problem
 
 _MOST_CHUNK_ROWS = 64
 
 
 def _cannot(problem: Problem, device: Device) -> Iterator[str]:
-    if runtime.is_forked():
-        yield runtime.FORKED
+    if devices.is_forked():
+        yield devices.FORKED
     if problem.k > delta_tiling.MAX_DEPTH:
         yield f"takes keys of at most {delta_tiling.MAX_DEPTH} elements"
     # Batches are cut between positions, never between heads.

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import torch
 
-from opsdispatch.backends.vulkan.adapter import Adapter
-from opsdispatch.backends.vulkan.variant import PLAIN_THREADS, ceil_div, padded
+from opsdispatch.backends.vulkan.runtime.adapter import Adapter
+from opsdispatch.backends.vulkan.runtime.variant import PLAIN_THREADS, ceil_div, padded
 
 THREADS = PLAIN_THREADS
 ITEMS = {torch.float32: 17, torch.int64: 9}

@@ -12,13 +12,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from opsdispatch.backends.vulkan import pieces
-from opsdispatch.backends.vulkan.rows import Rows, select
-from opsdispatch.backends.vulkan.variant import ceil_div, padded
+from opsdispatch.backends.vulkan.ops import pieces
+from opsdispatch.backends.vulkan.ops.rows import Rows, select
+from opsdispatch.backends.vulkan.runtime.variant import ceil_div, padded
 from opsdispatch.plugin import Problem
 
 if TYPE_CHECKING:
-    from opsdispatch.backends.vulkan.stream import Batch, Stream
+    from opsdispatch.backends.vulkan.runtime.stream import Batch, Stream
 
 Addresses = NDArray[np.uint64]
 

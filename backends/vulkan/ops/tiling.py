@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import torch
 
-from opsdispatch.backends.vulkan import probe
-from opsdispatch.backends.vulkan.adapter import Adapter
-from opsdispatch.backends.vulkan.variant import TYPES, Variant, name_of, padded
+from opsdispatch.backends.vulkan.runtime import probe
+from opsdispatch.backends.vulkan.runtime.adapter import Adapter
+from opsdispatch.backends.vulkan.runtime.variant import TYPES, Variant, name_of, padded
 from opsdispatch.plugin import Device, Problem
 
 _MAX_SUMS_PER_THREAD = 128  # more would not stay in registers

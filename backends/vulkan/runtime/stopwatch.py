@@ -4,11 +4,11 @@ import contextlib
 import time
 from collections.abc import Iterator, Sequence
 
-from opsdispatch.backends.vulkan import api, runtime
-from opsdispatch.backends.vulkan.api import NULL, Handle, ffi, lib, struct
-from opsdispatch.backends.vulkan.gpu import Gpu
-from opsdispatch.backends.vulkan.lanes import Command, Lane
-from opsdispatch.backends.vulkan.variant import PLAIN_THREADS, Variant
+from opsdispatch.backends.vulkan.runtime import api, devices
+from opsdispatch.backends.vulkan.runtime.api import NULL, Handle, ffi, lib, struct
+from opsdispatch.backends.vulkan.runtime.gpu import Gpu
+from opsdispatch.backends.vulkan.runtime.lanes import Command, Lane
+from opsdispatch.backends.vulkan.runtime.variant import PLAIN_THREADS, Variant
 
 WARM_UP_SECONDS = 0.5  # an idle H100 runs at a quarter of its speed for the first 0.25 s
 
@@ -64,13 +64,13 @@ class Stopwatch:
 @contextlib.contextmanager
 def timing(index: int, repeats: int) -> Iterator[list[float]]:
     """Gives the samples of the calls made inside it, on the device of that index."""
-    with runtime.using(index) as gpu:
+    with devices.using(index) as gpu:
         gpu.stopwatch = stopwatch = Stopwatch(gpu, repeats)
         try:
             yield stopwatch.samples
         finally:
             gpu.stopwatch = None
-            if runtime.is_open(gpu):
+            if devices.is_open(gpu):
                 stopwatch.close()
 
 
@@ -78,7 +78,7 @@ def copy_seconds(index: int, size: int, repeats: int) -> list[float]:
     """Samples of a shader that copies `size` bytes, a multiple of 8 KiB, within the device."""
     with (
         timing(index, repeats) as samples,
-        runtime.streaming(index) as stream,
+        devices.streaming(index) as stream,
         stream.batch() as batch,
     ):
         buffers = [batch.scratch(size).address for _ in range(2)]

@@ -5,8 +5,8 @@ import subprocess
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-SOURCES = Path(__file__).parent / "kernels"
-BINARIES = Path(__file__).parent / "spirv"
+SOURCES = Path(__file__).parents[1] / "kernels"
+BINARIES = Path(__file__).parents[1] / "spirv"
 
 _ANY_DEVICE = ("--target-env=vulkan1.2",)
 _MATRIX_TIERS = {

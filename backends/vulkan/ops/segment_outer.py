@@ -4,14 +4,15 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from opsdispatch.backends.vulkan import pieces, runtime, tiling
-from opsdispatch.backends.vulkan.reduction import SUMMED_ROWS, Reduction, add_rows
-from opsdispatch.backends.vulkan.rows import Rows
-from opsdispatch.backends.vulkan.variant import Variant, ceil_div
+from opsdispatch.backends.vulkan.ops import pieces, tiling
+from opsdispatch.backends.vulkan.ops.reduction import SUMMED_ROWS, Reduction, add_rows
+from opsdispatch.backends.vulkan.ops.rows import Rows
+from opsdispatch.backends.vulkan.runtime import devices
+from opsdispatch.backends.vulkan.runtime.variant import Variant, ceil_div
 from opsdispatch.plugin import Device, Problem, Run
 
 if TYPE_CHECKING:
-    from opsdispatch.backends.vulkan.stream import Stream
+    from opsdispatch.backends.vulkan.runtime.stream import Stream
 
 _PIECE_ROWS = 2048  # fewer cost more in partials; more leave a large GPU partly idle
 
@@ -67,10 +68,10 @@ def build(tier: str, problem: Problem, device: Device) -> Run:
         ptr: Tensor,
         order: Tensor | None,
     ) -> None:
-        with runtime.streaming(device.index, out) as stream:
+        with devices.streaming(device.index, out) as stream:
             for block in tiling.column_blocks(k, problem.n, stream.max_buffer_bytes):
                 part = None if sums is None else sums[:, block]
                 multiply(stream, out[..., block], part, inputs, grads[:, block], ptr.numpy(), order)
 
-    runtime.prepare(device.index, [variant(indexed=False)])
+    devices.prepare(device.index, [variant(indexed=False)])
     return run

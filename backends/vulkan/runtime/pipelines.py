@@ -1,10 +1,10 @@
 """Turns SPIR-V into pipelines, once for each variant."""
 
-from opsdispatch.backends.vulkan import api, cache
-from opsdispatch.backends.vulkan.api import NULL, Handle, ffi, lib, struct
-from opsdispatch.backends.vulkan.shaders import BINARIES
-from opsdispatch.backends.vulkan.survey import PhysicalDevice
-from opsdispatch.backends.vulkan.variant import Variant
+from opsdispatch.backends.vulkan.runtime import api, cache
+from opsdispatch.backends.vulkan.runtime.api import NULL, Handle, ffi, lib, struct
+from opsdispatch.backends.vulkan.runtime.shaders import BINARIES
+from opsdispatch.backends.vulkan.runtime.survey import PhysicalDevice
+from opsdispatch.backends.vulkan.runtime.variant import Variant
 
 _PUSH_CONSTANT_BYTES = 128  # the most that every device allows
 _ENTRY_POINT = ffi.new("char[]", b"main")

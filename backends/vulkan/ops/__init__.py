@@ -1,0 +1,1 @@
+"""For each primitive, the choice of a variant and the dispatches that run it."""

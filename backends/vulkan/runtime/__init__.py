@@ -1,0 +1,1 @@
+"""Finding and opening devices, and moving data and commands to them."""
