@@ -1,4 +1,4 @@
-"""The pass over each sequence's chunks; see kernels/chunk_states.comp."""
+"""The pass over each sequence's chunks; see kernels/delta/chunk_states.comp."""
 
 from torch import Tensor
 

@@ -1,4 +1,4 @@
-"""`gated_delta_scan`; see kernels/delta_recurrent.comp and kernels/delta_chunks.glsl."""
+"""`gated_delta_scan`; see delta_recurrent.comp and delta_chunks.glsl in kernels/delta."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple

@@ -35,7 +35,7 @@ def _groups(problem: Problem, width: int) -> int:
 
 
 class Teams(NamedTuple):
-    """The constants of kernels/state_teams.glsl."""
+    """The constants of kernels/delta/state_teams.glsl."""
 
     threads: int
     type: int
@@ -66,7 +66,7 @@ def teams(problem: Problem, adapter: Adapter) -> Teams:
 
 
 class Chunking(NamedTuple):
-    """The constants of kernels/delta_chunks.glsl and kernels/delta_chunked.comp."""
+    """The constants of kernels/delta/delta_chunks.glsl and kernels/delta/delta_chunked.comp."""
 
     threads: int
     type: int

@@ -1,4 +1,4 @@
-"""Dot products of gathered rows; see kernels/gathered_dot.comp."""
+"""Dot products of gathered rows; see kernels/sparse/gathered_dot.comp."""
 
 from torch import Tensor
 

@@ -54,7 +54,7 @@ def add_rows(
     weights: int = 0,
     heads: int = 1,
 ) -> None:
-    """Dispatches kernels/segment_sum.comp. `dtypes` are those of the results and of the rows."""
+    """Dispatches kernels/sparse/segment_sum.comp. `dtypes` are the results' and the rows'."""
     variant = sum_variant(*dtypes, indexed=bool(rows.indices), weighted=bool(weights))
     groups = ceil_div(targets.pieces * padded(width) // 4, PLAIN_THREADS)
     addresses = *targets.addresses, *rows, weights

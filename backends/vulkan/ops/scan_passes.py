@@ -1,4 +1,4 @@
-"""Dispatches the passes of a scan; see kernels/scan_passes.glsl."""
+"""Dispatches the passes of a scan; see kernels/scan/scan_passes.glsl."""
 
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -18,7 +18,7 @@ LEAST_SPARED = 0.1
 
 
 class Matrix(NamedTuple):
-    """What is scanned. The addresses and the depths are those of kernels/scan_tile.glsl."""
+    """What is scanned. The addresses and the depths are those of kernels/scan/scan_tile.glsl."""
 
     dtype: torch.dtype
     rows: int

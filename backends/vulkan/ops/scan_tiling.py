@@ -1,4 +1,4 @@
-"""Divides a scan among workgroups; see kernels/scan_tile.glsl."""
+"""Divides a scan among workgroups; see kernels/scan/scan_tile.glsl."""
 
 from typing import NamedTuple
 

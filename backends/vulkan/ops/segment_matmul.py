@@ -1,4 +1,4 @@
-"""The ragged product; see kernels/segment_matmul.comp."""
+"""The ragged product; see kernels/matmul/segment_matmul.comp."""
 
 from typing import TYPE_CHECKING
 

@@ -1,4 +1,4 @@
-"""The ragged outer product and the bias gradient; see kernels/segment_outer.comp."""
+"""The ragged outer product and the bias gradient; see kernels/matmul/segment_outer.comp."""
 
 from typing import TYPE_CHECKING
 

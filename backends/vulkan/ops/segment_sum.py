@@ -1,4 +1,4 @@
-"""Weighted sums of gathered rows; see kernels/segment_sum.comp."""
+"""Weighted sums of gathered rows; see kernels/sparse/segment_sum.comp."""
 
 from torch import Tensor
 

@@ -1,4 +1,6 @@
-"""Takes the sequences of a matrix-state scan to the device in batches; see kernels/sequences.glsl.
+"""Takes the sequences of a matrix-state scan to the device in batches.
+
+The shaders' side is in kernels/delta/sequences.glsl.
 
 A sequence that is cut between two batches leaves its state on the device.
 """

@@ -20,7 +20,7 @@ class Tile(NamedTuple):
     depth: int
     threads: int
     tuning: tuple[int, ...]
-    """The tier's own constants, in the order of kernels/tier_*.glsl."""
+    """The tier's own constants, in the order of kernels/matmul/tier_*.glsl."""
     stacked: int = 1
     """How many tiles, one below the other, a workgroup takes."""
 

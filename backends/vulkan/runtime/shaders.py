@@ -28,7 +28,7 @@ _TIERS_OF = {
 
 
 def _variants(sources: Path) -> Iterator[tuple[str, Path, Sequence[str]]]:
-    for source in sorted(sources.glob("*.comp")):
+    for source in sorted(sources.rglob("*.comp")):
         tiers = _TIERS_OF.get(source.stem, ("tiled",))
         if "tiled" in tiers:
             yield source.stem, source, _ANY_DEVICE
@@ -39,8 +39,9 @@ def _variants(sources: Path) -> Iterator[tuple[str, Path, Sequence[str]]]:
 
 def compile_all(glslc: str, sources: Path = SOURCES) -> dict[str, bytes]:
     """The contents of spirv/, by file name. Optimising is left to the driver."""
+    command = glslc, "-Werror", f"-I{sources}"
     return {
-        f"{name}.spv": subprocess.check_output([glslc, "-Werror", *options, source, "-o", "-"])
+        f"{name}.spv": subprocess.check_output([*command, *options, source, "-o", "-"])
         for name, source, options in _variants(sources)
     }
 

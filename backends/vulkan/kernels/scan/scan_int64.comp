@@ -45,4 +45,4 @@ Value join(Value earlier, Value later) {
   return rises == (OP == MAX) ? later : earlier;
 }
 
-#include "scan_passes.glsl"
+#include "scan/scan_passes.glsl"

@@ -14,7 +14,7 @@ const uint B_ROWS = B_TRANSPOSED ? WIDTH : DEPTH, B_VECTORS = WIDTH * DEPTH / B_
 const uint B_START = A_ROWS * A_VECTORS + A_ROWS / 4;
 shared uvec4 tiles[B_START + B_ROWS * B_VECTORS + B_ROWS / 4];
 
-#include "shared_tiles.glsl"
+#include "matmul/shared_tiles.glsl"
 
 uvec4 load_vector(Address data, uint offset) {
   return floatBitsToUint(load_quad(TYPE, data, offset / 4));

@@ -6,8 +6,8 @@
 // the block's WIDTH do nothing else.
 #version 460
 #include "common.glsl"
-#include "sequences.glsl"
-#include "delta_chunks.glsl"
+#include "delta/sequences.glsl"
+#include "delta/delta_chunks.glsl"
 #ifdef TIER_COOPMAT2
 #extension GL_NV_cooperative_matrix2 : require
 #endif

@@ -2,7 +2,7 @@
 // writes to the one after it.
 #version 460
 #include "common.glsl"
-#include "sequences.glsl"
+#include "delta/sequences.glsl"
 
 layout(push_constant) uniform Arguments {
   Address sequences;
@@ -12,7 +12,7 @@ layout(push_constant) uniform Arguments {
   uint first_group;
 };
 
-#include "state_teams.glsl"
+#include "delta/state_teams.glsl"
 
 uint matrix_at(Task task, uint turn) {
   turn = min(turn, task.count - 1);  // lavapipe makes a loop's uniform loads once too often

@@ -1,7 +1,7 @@
 // The running sum, product, maximum, minimum or log-sum-exp of floats; see scan_passes.glsl.
 #version 460
 #include "common.glsl"
-#include "scan_floats.glsl"
+#include "scan/scan_floats.glsl"
 
 const uint SUM = 0, PROD = 1, MAX = 2, MIN = 3, LOGSUMEXP = 4;
 layout(constant_id = 5) const uint OP = SUM;
@@ -33,4 +33,4 @@ Value join(Value earlier, Value later) {
   return larger + log_one_plus(exp(-abs(earlier - later)));
 }
 
-#include "scan_passes.glsl"
+#include "scan/scan_passes.glsl"

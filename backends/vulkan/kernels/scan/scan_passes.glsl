@@ -6,7 +6,7 @@
 // sizes, and everything is joined in a fixed order.
 //
 // The including shader defines Value, how it is read and written, and how two are joined.
-#include "scan_tile.glsl"
+#include "scan/scan_tile.glsl"
 
 layout(constant_id = 3) const bool REDUCES = false;
 layout(constant_id = 4) const bool LOOPS = false;  // a run may have more than one tile

@@ -45,9 +45,9 @@ vec4 bias_quad(Product product, uint column) {
 }
 
 #if defined(TIER_COOPMAT2)
-#include "tier_coopmat2.glsl"
+#include "matmul/tier_coopmat2.glsl"
 #elif defined(TIER_COOPMAT)
-#include "tier_coopmat.glsl"
+#include "matmul/tier_coopmat.glsl"
 #else
-#include "tier_tiled.glsl"
+#include "matmul/tier_tiled.glsl"
 #endif

@@ -2,7 +2,7 @@
 // result. The pieces of a long segment leave float32 partials, which segment_sum adds in order.
 #version 460
 #include "common.glsl"
-#include "product.glsl"
+#include "matmul/product.glsl"
 
 layout(push_constant) uniform Arguments {
   Address pieces, results, partials;

@@ -1,7 +1,7 @@
 // The gated delta scan, token by token. The queries are the readers and the keys the writers.
 #version 460
 #include "common.glsl"
-#include "sequences.glsl"
+#include "delta/sequences.glsl"
 
 layout(push_constant) uniform Arguments {
   Address sequences;
@@ -11,7 +11,7 @@ layout(push_constant) uniform Arguments {
   uint first_group;
 };
 
-#include "state_teams.glsl"
+#include "delta/state_teams.glsl"
 
 shared vec2 gates[STAGE];  // the decay and beta
 vec2 fetched_gates = vec2(0);

@@ -5,8 +5,8 @@
 // any g is safe. Those with the keys' columns go on to find `solver` by forward substitution.
 #version 460
 #include "common.glsl"
-#include "sequences.glsl"
-#include "delta_chunks.glsl"
+#include "delta/sequences.glsl"
+#include "delta/delta_chunks.glsl"
 
 layout(push_constant) uniform Arguments {
   Address chunks, records;

@@ -1,7 +1,7 @@
 // h[t] = a[t] * h[t - 1] + b[t]; see scan_passes.glsl.
 #version 460
 #include "common.glsl"
-#include "scan_floats.glsl"
+#include "scan/scan_floats.glsl"
 
 #define GATED
 layout(constant_id = 5) const bool SHARES_GATES = false;
@@ -21,4 +21,4 @@ float join_gates(float earlier, float later) {
   return is_cut ? 0 : earlier * later;
 }
 
-#include "scan_passes.glsl"
+#include "scan/scan_passes.glsl"

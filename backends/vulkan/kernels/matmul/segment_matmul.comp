@@ -3,7 +3,7 @@
 // are neighbours, so its rows stay in cache.
 #version 460
 #include "common.glsl"
-#include "product.glsl"
+#include "matmul/product.glsl"
 
 layout(push_constant) uniform Arguments {
   Address pieces;

@@ -32,7 +32,7 @@ const uint OPERAND_SLOTS = B_START + B_ROWS * (B_VECTORS + 1);
 const uint RESULT_PITCH = PART_WIDTH / 4 + 1, RESULT_SLOTS = SUBGROUPS * FRAGMENT_M * RESULT_PITCH;
 shared uvec4 tiles[OPERAND_SLOTS > RESULT_SLOTS ? OPERAND_SLOTS : RESULT_SLOTS];
 
-#include "shared_tiles.glsl"
+#include "matmul/shared_tiles.glsl"
 
 uvec4 load_vector(Address data, uint offset) { return Bytes16(data).at[offset / VECTOR]; }
 
