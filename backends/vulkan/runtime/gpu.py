@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 from opsdispatch.backends.vulkan.runtime import api, probe, survey
 from opsdispatch.backends.vulkan.runtime.adapter import Adapter
 from opsdispatch.backends.vulkan.runtime.api import NULL, Handle, ffi, lib, struct
-from opsdispatch.backends.vulkan.runtime.lanes import Lane, Place, choose_queues
 from opsdispatch.backends.vulkan.runtime.memory import Memory
 from opsdispatch.backends.vulkan.runtime.pipelines import Pipelines
+from opsdispatch.backends.vulkan.runtime.queues import Place, Queue, choose_queues
 
 if TYPE_CHECKING:
     from opsdispatch.backends.vulkan.runtime.stopwatch import Stopwatch
@@ -30,7 +30,7 @@ class Gpu:
             self.memory = Memory(self.physical, self.device, [place.family for place in places])
             undo.callback(self.memory.close)
             self.pipelines = Pipelines(self.physical, self.device)
-            self.uploads, self.shaders, self.downloads = (Lane(self.device, at) for at in places)
+            self.uploads, self.shaders, self.downloads = (Queue(self.device, at) for at in places)
             for part in (self.pipelines, self.uploads, self.shaders, self.downloads):
                 undo.callback(part.close)
                 part.open()

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from opsdispatch.backends.vulkan.runtime import api, devices
 from opsdispatch.backends.vulkan.runtime.api import NULL, Handle, ffi, lib, struct
 from opsdispatch.backends.vulkan.runtime.gpu import Gpu
-from opsdispatch.backends.vulkan.runtime.lanes import Command, Lane
+from opsdispatch.backends.vulkan.runtime.queues import Command, Queue
 from opsdispatch.backends.vulkan.runtime.variant import PLAIN_THREADS, Variant
 
 WARM_UP_SECONDS = 0.5  # an idle H100 runs at a quarter of its speed for the first 0.25 s
@@ -31,7 +31,7 @@ class Stopwatch:
         self.samples = [0.0] * repeats
         """Seconds in shaders for each repeat, summed over all batches so far."""
 
-    def warm_up(self, commands: Sequence[Command], after: Lane | None) -> None:
+    def warm_up(self, commands: Sequence[Command], after: Queue | None) -> None:
         end = time.perf_counter() + WARM_UP_SECONDS
         while time.perf_counter() < end:
             self._gpu.shaders.submit([*commands] * self._repeats, after)

@@ -13,11 +13,11 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from opsdispatch.backends.vulkan.runtime import lanes, staging
+from opsdispatch.backends.vulkan.runtime import queues, staging
 from opsdispatch.backends.vulkan.runtime.api import Handle, ffi, lib
 from opsdispatch.backends.vulkan.runtime.gpu import Gpu
-from opsdispatch.backends.vulkan.runtime.lanes import Command, Lane
 from opsdispatch.backends.vulkan.runtime.memory import Buffer
+from opsdispatch.backends.vulkan.runtime.queues import Command, Queue
 from opsdispatch.backends.vulkan.runtime.variant import Variant, padded
 
 BATCH_BYTES = 32 << 20
@@ -39,7 +39,7 @@ class Batch:
         self._work: list[Command] = []
         self._downloads: list[Command] = []
         self._unpacking: list[Callable[[], None]] = []
-        self._done: tuple[Lane, int] | None = None
+        self._done: tuple[Queue, int] | None = None
         self.buffers: list[Buffer] = []
 
     def _take(self, size: int, on_host: bool) -> Buffer:
@@ -80,7 +80,7 @@ class Batch:
         return local.address
 
     def copy(self, source: Buffer, target: Buffer, size: int) -> None:
-        self._work += [_copying(source, target, size), lanes.barrier]
+        self._work += [_copying(source, target, size), queues.barrier]
 
     def dispatch(
         self, variant: Variant, groups: int, addresses: Sequence[int], numbers: Sequence[int]
@@ -98,7 +98,7 @@ class Batch:
                 lib.vkCmdDispatch(commands, min(most, groups - first), 1, 1)
 
         if groups:
-            self._work += [record, lanes.barrier]
+            self._work += [record, queues.barrier]
 
     def submit(self) -> None:
         gpu = self._gpu
@@ -110,13 +110,13 @@ class Batch:
             work = [gpu.stopwatch.around(work)]
         self._done = gpu.shaders, gpu.shaders.submit(work, after)
         if self._downloads:
-            ticket = gpu.downloads.submit([*self._downloads, lanes.barrier], gpu.shaders)
+            ticket = gpu.downloads.submit([*self._downloads, queues.barrier], gpu.shaders)
             self._done = gpu.downloads, ticket
 
     def finish(self) -> None:
         assert self._done is not None
-        lane, ticket = self._done
-        lane.wait(ticket)
+        queue, ticket = self._done
+        queue.wait(ticket)
         for unpack in self._unpacking:
             unpack()
         if self._gpu.stopwatch:
@@ -141,7 +141,7 @@ class Stream:
 
     @contextlib.contextmanager
     def batch(self) -> Iterator[Batch]:
-        self._drain(0 if self._gpu.stopwatch else lanes.IN_FLIGHT - 1)
+        self._drain(0 if self._gpu.stopwatch else queues.IN_FLIGHT - 1)
         batch = Batch(self._gpu)
         self._pending.append(batch)
         yield batch

@@ -97,7 +97,7 @@ def test_no_allocation_is_larger_than_its_heap(gpu, monkeypatch):
 
 def test_buffers_that_may_be_in_use_are_not_reused(gpu, fail, product):
     product()
-    fail("lanes", "vkWaitSemaphores", OUT_OF_DEVICE_MEMORY, [1, 2])
+    fail("queues", "vkWaitSemaphores", OUT_OF_DEVICE_MEMORY, [1, 2])
     fail("stream", "vkDeviceWaitIdle", OUT_OF_DEVICE_MEMORY, [1])
     with pytest.raises(torch.OutOfMemoryError):
         product()
@@ -108,7 +108,7 @@ def test_buffers_that_may_be_in_use_are_not_reused(gpu, fail, product):
 
 
 def test_a_wait_outlasts_its_timeouts(fail, product):
-    made = fail("lanes", "vkWaitSemaphores", TIMEOUT, [1, 2, 3])
+    made = fail("queues", "vkWaitSemaphores", TIMEOUT, [1, 2, 3])
     product()
     assert len(made) > 3
 
@@ -127,7 +127,7 @@ def test_a_refused_import_is_staged(gpu, pretend, fail, on_vulkan):
     "function", ["vkQueueSubmit", "vkWaitSemaphores", "vkGetSemaphoreCounterValue"]
 )
 def test_a_lost_device_is_opened_afresh(gpu, fail, product, function):
-    fail("lanes", function, DEVICE_LOST, [1])
+    fail("queues", function, DEVICE_LOST, [1])
     with pytest.raises(RuntimeError, match="was lost, and the next call will open it afresh"):
         product()
     assert not devices.is_open(gpu)
@@ -139,7 +139,7 @@ def test_a_wait_that_succeeds_on_a_lost_device_gives_no_result(gpu, replace_call
         value[0] = 2**64 - 1
         return 0
 
-    replace_call("lanes", "vkGetSemaphoreCounterValue", impossible_count)
+    replace_call("queues", "vkGetSemaphoreCounterValue", impossible_count)
     with pytest.raises(RuntimeError, match="was lost"):
         product()
 
@@ -158,7 +158,7 @@ def test_an_alarm_just_after_a_vulkan_call_spoils_no_later_one(
             raise alarms.pop()
         return result
 
-    replace_call("lanes", function, interrupted)
+    replace_call("queues", function, interrupted)
     with pytest.raises(TimeoutError):
         product()
     product()
@@ -284,7 +284,7 @@ def test_closing_destroys_every_object(gpu, product):
     ],
 )
 def test_transfers_go_to_the_copy_engines(adapter, families, expected):
-    from opsdispatch.backends.vulkan.runtime import api, lanes
+    from opsdispatch.backends.vulkan.runtime import api, queues
 
     listed = api.ffi.new("VkQueueFamilyProperties[]", families)
-    assert list(lanes.choose_queues(listed)) == expected
+    assert list(queues.choose_queues(listed)) == expected

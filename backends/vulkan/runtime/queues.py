@@ -48,7 +48,7 @@ def barrier(commands: Handle) -> None:
     lib.vkCmdPipelineBarrier(commands, before, after, 0, 1, _WRITES_TO_ALL, 0, NULL, 0, NULL)
 
 
-class Lane:
+class Queue:
     """A queue, and a semaphore that counts how many of its submissions have finished."""
 
     def __init__(self, device: Handle, place: Place) -> None:
@@ -76,7 +76,7 @@ class Lane:
         )
         api.check(lib.vkAllocateCommandBuffers(device, info, self._ring), "allocate commands")
 
-    def submit(self, commands: Sequence[Command], after: "Lane | None" = None) -> int:
+    def submit(self, commands: Sequence[Command], after: "Queue | None" = None) -> int:
         """Runs the commands once `after` has done all it has been given. Returns a ticket."""
         ticket: int = self._submitted[0] + 1
         if ticket > IN_FLIGHT:
