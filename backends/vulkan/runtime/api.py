@@ -1,6 +1,6 @@
 """The raw Vulkan calls of the package `vulkan`, whose wrappers are ten times slower.
 
-Importing this opens the Vulkan loader. Like `adapter` and `survey`, it must not import torch.
+Importing this opens the Vulkan loader. Like `adapter` and `device_query`, it must not import torch.
 """
 
 import functools

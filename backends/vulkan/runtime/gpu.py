@@ -3,7 +3,7 @@
 import contextlib
 from typing import TYPE_CHECKING
 
-from opsdispatch.backends.vulkan.runtime import api, probe, survey
+from opsdispatch.backends.vulkan.runtime import api, device_query, probe
 from opsdispatch.backends.vulkan.runtime.adapter import Adapter
 from opsdispatch.backends.vulkan.runtime.api import NULL, Handle, ffi, lib, struct
 from opsdispatch.backends.vulkan.runtime.memory import Memory
@@ -21,7 +21,7 @@ class Gpu:
         self.adapter = adapter
         self.stopwatch: Stopwatch | None = None
         with contextlib.ExitStack() as undo:
-            instance = survey.create_instance()
+            instance = device_query.create_instance()
             undo.callback(lib.vkDestroyInstance, instance, NULL)
             self.physical = _find(instance, adapter)
             places = choose_queues(self.physical.families)
@@ -41,15 +41,15 @@ class Gpu:
         self._undo.close()
 
 
-def _find(instance: Handle, adapter: Adapter) -> survey.PhysicalDevice:
-    for physical in survey.physical_devices(instance):
+def _find(instance: Handle, adapter: Adapter) -> device_query.PhysicalDevice:
+    for physical in device_query.physical_devices(instance):
         if physical.adapter.identity == adapter.identity:
             return physical
     probe.forget()
     raise RuntimeError(f"Vulkan no longer lists {adapter.name}; a new process will look again")
 
 
-def _create_device(physical: survey.PhysicalDevice, places: tuple[Place, ...]) -> Handle:
+def _create_device(physical: device_query.PhysicalDevice, places: tuple[Place, ...]) -> Handle:
     counts = {family: queue + 1 for family, queue in sorted(places)}
     priorities = ffi.new("float[]", [1.0] * len(places))
     requests = [

@@ -8,7 +8,11 @@ from torch import Tensor
 
 from opsdispatch.backends.vulkan.runtime import api
 from opsdispatch.backends.vulkan.runtime.api import NULL, Handle, VulkanError, ffi, lib, struct
-from opsdispatch.backends.vulkan.runtime.survey import BUFFER_USAGE, HOST_POINTER, PhysicalDevice
+from opsdispatch.backends.vulkan.runtime.device_query import (
+    BUFFER_USAGE,
+    HOST_POINTER,
+    PhysicalDevice,
+)
 from opsdispatch.backends.vulkan.runtime.variant import ceil_div
 
 MAX_IDLE_BYTES = 1 << 30  # and at most a quarter of the device's memory

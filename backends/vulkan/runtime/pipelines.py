@@ -2,8 +2,8 @@
 
 from opsdispatch.backends.vulkan.runtime import api, cache
 from opsdispatch.backends.vulkan.runtime.api import NULL, Handle, ffi, lib, struct
+from opsdispatch.backends.vulkan.runtime.device_query import PhysicalDevice
 from opsdispatch.backends.vulkan.runtime.shaders import BINARIES
-from opsdispatch.backends.vulkan.runtime.survey import PhysicalDevice
 from opsdispatch.backends.vulkan.runtime.variant import Variant
 
 _PUSH_CONSTANT_BYTES = 128  # the most that every device allows

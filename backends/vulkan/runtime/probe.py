@@ -38,15 +38,15 @@ _INSTALL_DRIVER = "install your GPU's Vulkan driver (on Debian or Ubuntu, mesa-v
 # This folder is imported as a package of its own, since opsdispatch would bring torch with it.
 _PROGRAM = f"""
 import sys, types
-package = sys.modules["surveyor"] = types.ModuleType("surveyor")
+package = sys.modules["vulkan_runtime"] = types.ModuleType("vulkan_runtime")
 package.__path__, sys.path[:] = sys.argv[1:2], sys.argv[2:]
 try:
     import vulkan
 except OSError:
     sys.exit({_NO_LOADER!r})
-from surveyor import api, survey
+from vulkan_runtime import api, device_query
 try:
-    print("\\n" + {_ANSWER!r} + survey.report())
+    print("\\n" + {_ANSWER!r} + device_query.report())
 except api.VulkanError as error:
     sys.exit(str(error))
 """
@@ -116,7 +116,7 @@ def forget() -> None:
     cache.forget(_CACHE_KEY)
 
 
-def _survey() -> list[Adapter]:
+def _query_devices() -> list[Adapter]:
     if importlib.util.find_spec("vulkan") is None:
         raise Unavailable(
             "the package `vulkan` is not installed",
@@ -128,7 +128,7 @@ def _survey() -> list[Adapter]:
 @functools.cache
 def adapters() -> tuple[Adapter, ...]:
     """The usable devices, the likely fastest first. A `Device.index` is a place in this."""
-    found = _survey()
+    found = _query_devices()
     usable = [adapter for adapter in found if not adapter.lacks]
     if not usable:
         reasons = "; ".join(f"{each.name} lacks {' and '.join(each.lacks)}" for each in found)

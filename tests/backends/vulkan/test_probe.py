@@ -70,9 +70,9 @@ def test_without_a_driver_info_gives_the_remedy(adapter, run_python, tmp_path):
 def test_devices_that_lack_the_basics_are_left_out_and_software_comes_last(monkeypatch):
     old = dataclasses.replace(CARD, name="old", lacks=("Vulkan 1.2",))
     software = dataclasses.replace(CARD, kind="software")
-    monkeypatch.setattr(probe, "_survey", lambda: [software, old, CARD])
+    monkeypatch.setattr(probe, "_query_devices", lambda: [software, old, CARD])
     assert probe.adapters.__wrapped__() == (CARD, software)
-    monkeypatch.setattr(probe, "_survey", lambda: [old])
+    monkeypatch.setattr(probe, "_query_devices", lambda: [old])
     assert refusal().reason == "old lacks Vulkan 1.2"
 
 
@@ -191,7 +191,7 @@ def test_a_list_may_change_between_counting_and_filling(adapter, lengths, expect
 def test_host_import_takes_more_than_the_extension(
     gpu, missing, replace_call, bits, pages, imports
 ):
-    from opsdispatch.backends.vulkan.runtime import survey
+    from opsdispatch.backends.vulkan.runtime import device_query
 
     if "host_import" not in gpu.adapter.features:
         missing("the device cannot import host memory")
@@ -199,8 +199,8 @@ def test_host_import_takes_more_than_the_extension(
     def answer(device, asked, properties):
         properties.externalMemoryProperties.externalMemoryFeatures = bits
 
-    replace_call("survey", "vkGetPhysicalDeviceExternalBufferProperties", answer)
-    physical = survey.PhysicalDevice(gpu.physical.instance, gpu.physical.handle)
+    replace_call("device_query", "vkGetPhysicalDeviceExternalBufferProperties", answer)
+    physical = device_query.PhysicalDevice(gpu.physical.instance, gpu.physical.handle)
     limits = physical._properties["VK_EXT_external_memory_host"]
     limits.minImportedHostPointerAlignment = pages * mmap.PAGESIZE
     assert ("host_import" in physical._describe().features) == imports
