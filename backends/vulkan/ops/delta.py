@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from opsdispatch.backends.vulkan.ops import delta_tiling, pieces
+from opsdispatch.backends.vulkan.ops import delta_tiling, splits
 from opsdispatch.backends.vulkan.ops.sequences import Operand, Part, Sequences
 from opsdispatch.backends.vulkan.runtime import devices, probe
 from opsdispatch.backends.vulkan.runtime.variant import ceil_div, name_of
@@ -92,7 +92,7 @@ def build_chunked(tier: str, problem: Problem, device: Device) -> Run:
 
     def dispatch(batch: "Batch", part: Part, tokens: _Tokens, numbers: _Numbers) -> None:
         out, q, k, v, g, beta = tokens
-        chunks = pieces.cut(part.span.ptr, chunking.chunk)
+        chunks = splits.cut(part.span.ptr, chunking.chunk)
         records = batch.scratch(chunks.total * records_bytes).address
         batch.dispatch(
             preparing,
@@ -105,4 +105,4 @@ def build_chunked(tier: str, problem: Problem, device: Device) -> Run:
         batch.dispatch(walking, groups, (tasks, records, out, q, k, v), numbers)
 
     devices.prepare(device.index, [preparing, walking])
-    return _in_batches(device, dispatch, chunking.chunk, records_bytes + pieces.PIECE_BYTES)
+    return _in_batches(device, dispatch, chunking.chunk, records_bytes + splits.SPLIT_BYTES)

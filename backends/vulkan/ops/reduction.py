@@ -1,6 +1,6 @@
 """Sums over segments of any length, in a fixed order and with no atomics.
 
-A segment of one piece is written straight to the output. The pieces of any other leave float32
+A segment of one split is written straight to the output. The splits of any other leave float32
 partials, which a second dispatch adds. A segment that goes on in the next batch leaves its sum so
 far on the device, to be the first of its partials there.
 """
@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from opsdispatch.backends.vulkan.ops import pieces
-from opsdispatch.backends.vulkan.ops.pieces import NONE, Pieces, Span
+from opsdispatch.backends.vulkan.ops import splits
 from opsdispatch.backends.vulkan.ops.rows import Window
+from opsdispatch.backends.vulkan.ops.splits import NONE, Span, Splits
 from opsdispatch.backends.vulkan.runtime.variant import (
     PLAIN_THREADS,
     TYPES,
@@ -28,14 +28,14 @@ if TYPE_CHECKING:
     from opsdispatch.backends.vulkan.runtime.memory import Buffer
     from opsdispatch.backends.vulkan.runtime.stream import Batch, Stream
 
-SUMMED_ROWS = 64  # in a piece of a plain sum, which one invocation walks
+SUMMED_ROWS = 64  # in a split of a plain sum, which one invocation walks
 
 
 class Targets(NamedTuple):
-    """The first three arguments of a shader that sums pieces, and how many pieces there are."""
+    """The first three arguments of a shader that sums splits, and how many splits there are."""
 
     addresses: tuple[int, int, int]
-    pieces: int
+    splits: int
 
 
 def sum_variant(
@@ -56,37 +56,37 @@ def add_rows(
 ) -> None:
     """Dispatches kernels/sparse/segment_sum.comp. `dtypes` are the results' and the rows'."""
     variant = sum_variant(*dtypes, indexed=bool(rows.indices), weighted=bool(weights))
-    groups = ceil_div(targets.pieces * padded(width) // 4, PLAIN_THREADS)
+    groups = ceil_div(targets.splits * padded(width) // 4, PLAIN_THREADS)
     addresses = *targets.addresses, *rows, weights
-    batch.dispatch(variant, groups, addresses, (targets.pieces, width, heads))
+    batch.dispatch(variant, groups, addresses, (targets.splits, width, heads))
 
 
 class Reduction:
     """Fills `out`, which has a row or a matrix for each segment, from the spans in order."""
 
-    def __init__(self, stream: "Stream", out: Tensor, piece_rows: int) -> None:
-        self._stream, self._out, self._piece_rows = stream, out, piece_rows
+    def __init__(self, stream: "Stream", out: Tensor, split_rows: int) -> None:
+        self._stream, self._out, self._split_rows = stream, out, split_rows
         self._width: int = out.shape[1:-1].numel() * padded(out.shape[-1])
         self._whole = stream.borrow(out)
         self._carries: list[Buffer] = []  # the one to read, and the one to write
-        self.segment_bytes = self._width * out.itemsize + pieces.PIECE_BYTES
-        # At worst a segment is one row longer than a piece, and has two partials.
-        self.position_bytes = ceil_div(2 * 4 * self._width + pieces.PIECE_BYTES, piece_rows)
+        self.segment_bytes = self._width * out.itemsize + splits.SPLIT_BYTES
+        # At worst a segment is one row longer than a split, and has two partials.
+        self.position_bytes = ceil_div(2 * 4 * self._width + splits.SPLIT_BYTES, split_rows)
 
     @contextlib.contextmanager
     def over(self, batch: "Batch", span: Span) -> Iterator[Targets]:
-        """The block dispatches the shader that sums each piece."""
-        cut = pieces.cut(span.ptr, self._piece_rows)
+        """The block dispatches the shader that sums each split."""
+        cut = splits.cut(span.ptr, self._split_rows)
         counts = np.bincount(cut.segment)
-        is_split = counts > 1
-        is_split[0] |= span.continues
-        is_split[-1] |= span.unfinished
+        has_partials = counts > 1
+        has_partials[0] |= span.continues
+        has_partials[-1] |= span.unfinished
         results = self._results(batch, span)
-        if not is_split.any():
+        if not has_partials.any():
             yield Targets((cut.upload(batch), results, 0), cut.total)
             return
 
-        leaves_partial = is_split[cut.segment]
+        leaves_partial = has_partials[cut.segment]
         slots = leaves_partial.cumsum() - 1 + span.continues
         cut = cut._replace(partial=np.where(leaves_partial, slots, NONE)).longest_first()
         partial_bytes = 4 * self._width
@@ -97,13 +97,13 @@ class Reduction:
         yield Targets((cut.upload(batch), results, partials.address), cut.total)
 
         counts[0] += span.continues
-        (split,) = is_split.nonzero()
-        terms, to = counts[split], np.full_like(split, NONE)
+        (summed,) = has_partials.nonzero()
+        terms, to = counts[summed], np.full_like(summed, NONE)
         carry = 0
         if span.unfinished:
             self._carries = self._carries or [self._stream.scratch(partial_bytes) for _ in range(2)]
             to[-1], carry = 0, self._carries[1].address
-        totals = Pieces(terms.cumsum() - terms, terms, split, to)
+        totals = Splits(terms.cumsum() - terms, terms, summed, to)
         targets = Targets((totals.upload(batch), results, carry), totals.total)
         dtypes = self._out.dtype, torch.float32
         add_rows(batch, targets, dtypes, Window(partials.address), self._width)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from opsdispatch.backends.vulkan.ops.pieces import Integers
+from opsdispatch.backends.vulkan.ops.splits import Integers
 from opsdispatch.backends.vulkan.runtime.variant import padded
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from opsdispatch.backends.vulkan.ops.pieces import Integers
+from opsdispatch.backends.vulkan.ops.splits import Integers
 
 _WORD_BITS = 32
 

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 
 from opsdispatch.backends.vulkan.ops import scan_marks
-from opsdispatch.backends.vulkan.ops.pieces import Integers
 from opsdispatch.backends.vulkan.ops.scan_tiling import Tiler, Tiling, pitch_of
+from opsdispatch.backends.vulkan.ops.splits import Integers
 from opsdispatch.backends.vulkan.runtime.adapter import Adapter
 from opsdispatch.backends.vulkan.runtime.variant import TYPES, Variant, ceil_div, padded
 from opsdispatch.plugin import SCAN_OPS, Problem, sum_dtype

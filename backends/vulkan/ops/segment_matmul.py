@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from torch import Tensor
 
-from opsdispatch.backends.vulkan.ops import pieces, tiling
+from opsdispatch.backends.vulkan.ops import splits, tiling
 from opsdispatch.backends.vulkan.ops.rows import Rows, select
 from opsdispatch.backends.vulkan.runtime import devices
 from opsdispatch.backends.vulkan.runtime.variant import Variant, ceil_div, padded
@@ -31,7 +31,7 @@ def build(tier: str, problem: Problem, device: Device) -> Run:
         stream: "Stream",
         out: Tensor,
         inputs: Tensor,
-        ptr: pieces.Integers,
+        ptr: splits.Integers,
         order: Tensor | None,
         other: Tensor,
         bias: Tensor | None,
@@ -45,12 +45,12 @@ def build(tier: str, problem: Problem, device: Device) -> Run:
         position_bytes = sources.position_bytes + results.position_bytes
         segment_bytes = padded(k + 1) * padded(n) * other.itemsize
         budget = stream.budget(_WEIGHTS_PER_BATCH * segment_bytes)
-        for span in pieces.spans(
+        for span in splits.spans(
             np.append(0, ptr[used + 1]), position_bytes, segment_bytes, budget
         ):
             with stream.batch() as batch:
                 segments = used[span.segments]
-                cut = pieces.cut(span.ptr, chosen.tile.height * chosen.tile.stacked)
+                cut = splits.cut(span.ptr, chosen.tile.height * chosen.tile.stacked)
                 source = sources.read(batch, span.positions)
                 result = results.write(batch, span.positions)
                 addresses = (

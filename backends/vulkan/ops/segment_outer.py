@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from opsdispatch.backends.vulkan.ops import pieces, tiling
+from opsdispatch.backends.vulkan.ops import splits, tiling
 from opsdispatch.backends.vulkan.ops.reduction import SUMMED_ROWS, Reduction, add_rows
 from opsdispatch.backends.vulkan.ops.rows import Rows
 from opsdispatch.backends.vulkan.runtime import devices
@@ -14,7 +14,7 @@ from opsdispatch.plugin import Device, Problem, Run
 if TYPE_CHECKING:
     from opsdispatch.backends.vulkan.runtime.stream import Stream
 
-_PIECE_ROWS = 2048  # fewer cost more in partials; more leave a large GPU partly idle
+_SPLIT_ROWS = 2048  # fewer cost more in partials; more leave a large GPU partly idle
 
 _RESULTS_PER_BATCH = 8
 
@@ -22,7 +22,7 @@ _RESULTS_PER_BATCH = 8
 def build(tier: str, problem: Problem, device: Device) -> Run:
     chosen = tiling.choose(tier, problem, device)
     k, tile = problem.k, chosen.tile
-    piece_rows = max(_PIECE_ROWS, 4 * min(k, problem.n))
+    split_rows = max(_SPLIT_ROWS, 4 * min(k, problem.n))
 
     def variant(indexed: bool) -> Variant:
         return chosen.variant("segment_outer", a_transposed=True, indexed=indexed)
@@ -33,7 +33,7 @@ def build(tier: str, problem: Problem, device: Device) -> Run:
         sums: Tensor | None,
         inputs: Tensor,
         grads: Tensor,
-        ptr: pieces.Integers,
+        ptr: splits.Integers,
         order: Tensor | None,
     ) -> None:
         n = grads.shape[1]
@@ -41,21 +41,21 @@ def build(tier: str, problem: Problem, device: Device) -> Run:
         lefts, rights = (
             Rows(stream, rows, order, chosen.follows_index) for rows in (inputs, grads)
         )
-        products = Reduction(stream, out, piece_rows) if k else None
+        products = Reduction(stream, out, split_rows) if k else None
         totals = None if sums is None else Reduction(stream, sums, SUMMED_ROWS)
         reductions = [each for each in (products, totals) if each]
         position_bytes = lefts.position_bytes + rights.position_bytes
         position_bytes += sum(each.position_bytes for each in reductions)
         segment_bytes = sum(each.segment_bytes for each in reductions)
         budget = stream.budget(_RESULTS_PER_BATCH * segment_bytes)
-        for span in pieces.spans(ptr, position_bytes, segment_bytes, budget):
+        for span in splits.spans(ptr, position_bytes, segment_bytes, budget):
             with stream.batch() as batch:
                 left, right = lefts.read(batch, span.positions), rights.read(batch, span.positions)
                 if products:
                     with products.over(batch, span) as targets:
                         addresses = *targets.addresses, *left, *right
                         indexed = bool(left.indices or right.indices)
-                        batch.dispatch(variant(indexed), targets.pieces * tiles, addresses, (k, n))
+                        batch.dispatch(variant(indexed), targets.splits * tiles, addresses, (k, n))
                 if totals:
                     with totals.over(batch, span) as targets:
                         add_rows(batch, targets, (problem.dtype, problem.dtype), right, n)

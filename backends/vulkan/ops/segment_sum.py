@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from opsdispatch.backends.vulkan.ops import pieces
+from opsdispatch.backends.vulkan.ops import splits
 from opsdispatch.backends.vulkan.ops.reduction import SUMMED_ROWS, Reduction, add_rows, sum_variant
 from opsdispatch.backends.vulkan.ops.rows import Rows
 from opsdispatch.backends.vulkan.runtime import devices
@@ -25,7 +25,7 @@ def build(problem: Problem, device: Device) -> Run:
             sources, sums = Rows(stream, inputs, index), Reduction(stream, out, SUMMED_ROWS)
             position_bytes = sources.position_bytes + sums.position_bytes + 4 * heads
             budget = stream.budget()
-            for span in pieces.spans(ptr.numpy(), position_bytes, sums.segment_bytes, budget):
+            for span in splits.spans(ptr.numpy(), position_bytes, sums.segment_bytes, budget):
                 with stream.batch() as batch, sums.over(batch, span) as targets:
                     rows = sources.read(batch, span.positions)
                     weights = 0

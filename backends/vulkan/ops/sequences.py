@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from opsdispatch.backends.vulkan.ops import pieces
+from opsdispatch.backends.vulkan.ops import splits
 from opsdispatch.backends.vulkan.ops.rows import Rows, select
 from opsdispatch.backends.vulkan.runtime.variant import ceil_div, padded
 from opsdispatch.plugin import Problem
@@ -54,7 +54,7 @@ class Operand:
 class Part(NamedTuple):
     """One batch's share of the sequences, none of them empty."""
 
-    span: pieces.Span
+    span: splits.Span
     before: Addresses
     """The address of each one's first state, or 0 for zeros."""
     after: Addresses
@@ -62,7 +62,7 @@ class Part(NamedTuple):
     def groups(self, problem: Problem, block_width: int) -> int:
         return len(self.before) * problem.heads * ceil_div(problem.n, block_width)
 
-    def upload(self, batch: "Batch", first_chunks: pieces.Integers | int = 0) -> int:
+    def upload(self, batch: "Batch", first_chunks: splits.Integers | int = 0) -> int:
         """The table of tasks, with the longest first so that none starts late."""
         ptr = self.span.ptr
         table = np.empty((len(self.before), _ENTRY_BYTES // 8), np.int64)
@@ -92,14 +92,14 @@ class Sequences:
         if len(self._used) < len(final):
             final[is_empty] = 0 if initial is None else initial.detach()[is_empty]
 
-    def spans(self, position_bytes: int, sequence_bytes: int = 0) -> Iterator[pieces.Span]:
+    def spans(self, position_bytes: int, sequence_bytes: int = 0) -> Iterator[splits.Span]:
         """In the order of the scan. `sequence_bytes` is what each needs beside its states."""
         sequence_bytes += _ENTRY_BYTES + self._state_bytes * (1 if self._initial is None else 2)
         budget = self._stream.budget(_STATES_PER_BATCH * sequence_bytes)
-        found = pieces.spans(self._ptr, position_bytes, sequence_bytes, budget)
+        found = splits.spans(self._ptr, position_bytes, sequence_bytes, budget)
         return reversed(list(found)) if self._reverse else found
 
-    def part(self, batch: "Batch", span: pieces.Span) -> Part:
+    def part(self, batch: "Batch", span: splits.Span) -> Part:
         """For each span in turn."""
         used = self._used[span.segments]
         starting, ending = slice(int(span.continues), None), slice(len(used) - int(span.unfinished))
@@ -114,7 +114,7 @@ class Sequences:
         return Part(span, before, after)
 
     def _move(
-        self, move: Callable[..., int], states: Tensor | None, sequences: pieces.Integers
+        self, move: Callable[..., int], states: Tensor | None, sequences: splits.Integers
     ) -> Addresses:
         if states is None or not len(sequences):
             return np.zeros(len(sequences), np.uint64)

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opsdispatch.backends.vulkan.ops import pieces
+from opsdispatch.backends.vulkan.ops import splits
 
 SIZES = st.lists(st.integers(0, 3) | st.integers(0, 200), max_size=20)
 
@@ -12,7 +12,7 @@ SIZES = st.lists(st.integers(0, 3) | st.integers(0, 200), max_size=20)
 @given(SIZES, st.integers(1, 9), st.integers(1, 90), st.integers(1, 600))
 def test_spans_cover_everything_once_within_the_budget(sizes, per_position, per_segment, budget):
     ptr = np.cumsum([0, *sizes])
-    spans = list(pieces.spans(ptr, per_position, per_segment, budget))
+    spans = list(splits.spans(ptr, per_position, per_segment, budget))
     owners, finished = [], []
     for span in spans:
         segments = np.arange(len(sizes))[span.segments]
@@ -28,11 +28,11 @@ def test_spans_cover_everything_once_within_the_budget(sizes, per_position, per_
 
 
 @given(SIZES, st.integers(1, 70))
-def test_pieces_tile_their_segments(sizes, most):
+def test_splits_tile_their_segments(sizes, most):
     ptr = np.cumsum([0, *sizes])
     expected = [
-        (begin, min(most, end - begin), segment, pieces.NONE)
+        (begin, min(most, end - begin), segment, splits.NONE)
         for segment, (start, end) in enumerate(itertools.pairwise(ptr))
         for begin in range(start, end, most) or [start]
     ]
-    assert list(zip(*pieces.cut(ptr, most), strict=True)) == expected
+    assert list(zip(*splits.cut(ptr, most), strict=True)) == expected

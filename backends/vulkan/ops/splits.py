@@ -1,6 +1,6 @@
-"""Cuts the positions into spans, one for each batch, and a span's segments into pieces.
+"""Cuts the positions into spans, one for each batch, and a span's segments into splits.
 
-The offsets are on the host, so a workgroup is told its piece and need not search for it.
+The offsets are on the host, so a workgroup is told its split and need not search for it.
 """
 
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 Integers = NDArray[np.int64]
 
 NONE = -1
-PIECE_BYTES = 16
+SPLIT_BYTES = 16
 
 
 class Span(NamedTuple):
@@ -51,8 +51,8 @@ def spans(ptr: Integers, position_bytes: int, segment_bytes: int, budget: int) -
         first, begin = last - int(unfinished), end
 
 
-class Pieces(NamedTuple):
-    """The fields of `Piece` in kernels/common.glsl."""
+class Splits(NamedTuple):
+    """The fields of `Piece` in kernels/common.glsl, which is the shaders' name for a split."""
 
     begin: Integers
     rows: Integers
@@ -63,18 +63,18 @@ class Pieces(NamedTuple):
     def total(self) -> int:
         return len(self.begin)
 
-    def longest_first(self) -> "Pieces":
+    def longest_first(self) -> "Splits":
         order = np.argsort(-self.rows, kind="stable")
-        return Pieces(*(field[order] for field in self))
+        return Splits(*(field[order] for field in self))
 
     def upload(self, batch: "Batch") -> int:
         return batch.upload(torch.from_numpy(np.stack(self, axis=1, dtype=np.int32)), pad=False)
 
 
-def cut(ptr: Integers, most: int) -> Pieces:
-    """Pieces of at most `most` rows, in order. An empty segment gets an empty one."""
+def cut(ptr: Integers, most: int) -> Splits:
+    """Splits of at most `most` rows, in order. An empty segment gets an empty one."""
     counts = np.maximum(-(-np.diff(ptr) // most), 1)
     segment = np.repeat(np.arange(len(counts)), counts)
     begin = ptr[segment] + (np.arange(len(segment)) - (counts.cumsum() - counts)[segment]) * most
     rows = np.minimum(ptr[segment + 1] - begin, most)
-    return Pieces(begin, rows, segment, np.full_like(begin, NONE))
+    return Splits(begin, rows, segment, np.full_like(begin, NONE))
