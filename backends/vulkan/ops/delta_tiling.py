@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from opsdispatch.backends.vulkan import tuning
 from opsdispatch.backends.vulkan.runtime.adapter import Adapter
 from opsdispatch.backends.vulkan.runtime.variant import (
     PLAIN_THREADS,
@@ -14,11 +15,6 @@ from opsdispatch.backends.vulkan.runtime.variant import (
 from opsdispatch.plugin import Problem
 
 MAX_DEPTH = 256  # of a state: more rows would not stay in registers
-# These were tuned on an H100.
-ENOUGH_GROUPS = 128  # to fill it
-WIDTHS = (64, 32, 16)  # of a block on matrices
-NARROW = 32  # a narrower block is slower, and only for a device that has no room for this
-_HELPED_THREADS = 256  # a narrow block's, of which most only load
 
 
 def _depth(k: int) -> int:
@@ -56,7 +52,7 @@ class Teams(NamedTuple):
 def teams(problem: Problem, adapter: Adapter) -> Teams:
     depth, subgroup = _depth(problem.k), adapter.subgroup_size
     # Small teams shuffle less, and large ones make more workgroups and need fewer registers.
-    is_full = _groups(problem, 64) >= 2 * ENOUGH_GROUPS
+    is_full = _groups(problem, 64) >= 2 * tuning.DELTA_ENOUGH_GROUPS
     team = min(subgroup, depth // 4, 8 if is_full and depth < MAX_DEPTH else 16)
     threads = max(subgroup, min(PLAIN_THREADS, adapter.max_subgroups * subgroup))
     stage = team
@@ -102,15 +98,17 @@ def _chunkings(tier: str, problem: Problem, adapter: Adapter) -> Iterator[Chunki
     dtype, subgroup, depth = name_of(problem.dtype), adapter.subgroup_size, _depth(problem.k)
     shapes = sorted(adapter.shapes_for("coopmat", dtype), key=lambda it: -it.m * it.n)
     most_threads = min(adapter.max_threads, adapter.max_subgroups * subgroup)
-    needs_help = _groups(problem, NARROW) < 2 * ENOUGH_GROUPS or depth == MAX_DEPTH
-    least_threads = min(_HELPED_THREADS if needs_help else PLAIN_THREADS, most_threads)
+    needs_help = (
+        _groups(problem, tuning.DELTA_NARROW) < 2 * tuning.DELTA_ENOUGH_GROUPS or depth == MAX_DEPTH
+    )
+    least_threads = min(tuning.DELTA_HELPED_THREADS if needs_help else PLAIN_THREADS, most_threads)
     if adapter.kind == "software":
         least_threads = 0  # lavapipe needs every subgroup at a subgroup's barrier
     for chunk in (32, 16):
         for _, m, n, k, _ in shapes:
             if n != k or chunk % n or min(2 * chunk, subgroup) % m or (m | n) % 8:
                 continue
-            for width in (each for each in WIDTHS if each % m == 0):
+            for width in (each for each in tuning.DELTA_WIDTHS if each % m == 0):
                 threads = max(width // m * subgroup, least_threads)
                 fields = *_common(problem, adapter), chunk, subgroup, m, n, depth, width
                 chunking = Chunking(threads, *fields, has_beta="beta" in problem.flags)
@@ -124,6 +122,8 @@ def chunking(tier: str, problem: Problem, adapter: Adapter) -> Chunking | None:
     fitting = list(_chunkings(tier, problem, adapter))
     for each in fitting:
         is_used = each.width < 2 * problem.n
-        if each.width <= NARROW or (is_used and _groups(problem, each.width) >= ENOUGH_GROUPS):
+        if each.width <= tuning.DELTA_NARROW or (
+            is_used and _groups(problem, each.width) >= tuning.DELTA_ENOUGH_GROUPS
+        ):
             return each
     return None

@@ -28,8 +28,6 @@ if TYPE_CHECKING:
     from opsdispatch.backends.vulkan.runtime.memory import Buffer
     from opsdispatch.backends.vulkan.runtime.stream import Batch, Stream
 
-SUMMED_ROWS = 64  # in a split of a plain sum, which one invocation walks
-
 
 class Targets(NamedTuple):
     """The first three arguments of a shader that sums splits, and how many splits there are."""

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
+from opsdispatch.backends.vulkan import tuning
 from opsdispatch.backends.vulkan.ops import scan_marks
 from opsdispatch.backends.vulkan.ops.scan_tiling import Tiler, Tiling, pitch_of
 from opsdispatch.backends.vulkan.ops.splits import Integers
@@ -13,8 +14,6 @@ from opsdispatch.plugin import SCAN_OPS, Problem, sum_dtype
 
 if TYPE_CHECKING:
     from opsdispatch.backends.vulkan.runtime.stream import Batch
-
-LEAST_SPARED = 0.1
 
 
 class Matrix(NamedTuple):
@@ -62,7 +61,7 @@ class Passes:
     def _last_marks(self, batch: "Batch", matrix: Matrix, run_rows: int) -> int:
         """0 unless they spare enough reading to be worth a workgroup's waiting for them."""
         rows, spared = scan_marks.last_in_runs(matrix.restarts, matrix.rows, run_rows, self.reverse)
-        return batch.upload_index(rows) if spared > LEAST_SPARED * matrix.rows else 0
+        return batch.upload_index(rows) if spared > tuning.SCAN_LEAST_SPARED * matrix.rows else 0
 
     def dispatch(self, batch: "Batch", matrix: Matrix, carry_in: int, carry_out: int) -> None:
         """The carries are rows of running values, or 0 where there is no piece before or after."""

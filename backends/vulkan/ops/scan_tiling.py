@@ -4,14 +4,9 @@ from typing import NamedTuple
 
 import torch
 
+from opsdispatch.backends.vulkan import tuning
 from opsdispatch.backends.vulkan.runtime.adapter import Adapter
-from opsdispatch.backends.vulkan.runtime.variant import PLAIN_THREADS, ceil_div, padded
-
-THREADS = PLAIN_THREADS
-ITEMS = {torch.float32: 17, torch.int64: 9}
-MOST_THREADS = 512
-LEAST_GROUPS = 1024  # to fill a large GPU
-MOST_RUN_TILES = 4  # longer runs leave much of it idle at the end
+from opsdispatch.backends.vulkan.runtime.variant import ceil_div, padded
 
 _STRIP_COLUMNS = 32  # a cache line of float32
 _QUAD = 4
@@ -46,20 +41,28 @@ class Tiler:
     """On an H100 a dispatch takes as long as copying 10 MB, so this tries to need only three."""
 
     def __init__(self, adapter: Adapter, carried: torch.dtype) -> None:
-        self._items = ITEMS[carried]
+        self._items = tuning.SCAN_ITEMS[carried]
         shared_bytes = self._items * carried.itemsize + 2 * (carried.itemsize + 8)  # `joined` too
-        most = min(MOST_THREADS, adapter.max_threads, adapter.shared_bytes // shared_bytes)
+        most = min(
+            tuning.SCAN_MOST_THREADS, adapter.max_threads, adapter.shared_bytes // shared_bytes
+        )
         self._most_threads = 1 << (most.bit_length() - 1)
 
     def usual(self, width: int) -> Tiling:
-        return Tiling(THREADS, self._items, min(width, _STRIP_COLUMNS))
+        return Tiling(tuning.SCAN_THREADS, self._items, min(width, _STRIP_COLUMNS))
 
     def _single_tiles(self, width: int) -> list[Tiling]:
         """The shapes for a matrix that is one tile high, the lowest first."""
-        strips = [THREADS >> step for step in range((THREADS // _QUAD).bit_length())]
+        strips = [
+            tuning.SCAN_THREADS >> step
+            for step in range((tuning.SCAN_THREADS // _QUAD).bit_length())
+        ]
         choices = [each for each in strips if each < 2 * width] if is_padded(width) else [width]
         tallest = Tiling(self._most_threads, self._items, choices[-1])
-        return [*(Tiling(THREADS, self._items, columns) for columns in choices), tallest]
+        return [
+            *(Tiling(tuning.SCAN_THREADS, self._items, columns) for columns in choices),
+            tallest,
+        ]
 
     def choose(self, rows: int, width: int, may_be_tall: bool) -> Tiling:
         """Tall tiles read memory badly, so they are for the effects, which lie in the cache."""
@@ -70,4 +73,8 @@ class Tiler:
         run_tiles = ceil_div(ceil_div(rows, usual.run_rows), singles[-1].run_rows)
         looping = usual._replace(run_tiles=run_tiles)
         groups = ceil_div(rows, looping.run_rows) * ceil_div(width, usual.columns)
-        return looping if groups >= LEAST_GROUPS and run_tiles <= MOST_RUN_TILES else usual
+        return (
+            looping
+            if groups >= tuning.SCAN_LEAST_GROUPS and run_tiles <= tuning.SCAN_MOST_RUN_TILES
+            else usual
+        )

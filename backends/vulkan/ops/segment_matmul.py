@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from torch import Tensor
 
+from opsdispatch.backends.vulkan import tuning
 from opsdispatch.backends.vulkan.ops import splits, tiling
 from opsdispatch.backends.vulkan.ops.rows import Rows, select
 from opsdispatch.backends.vulkan.runtime import devices
@@ -13,8 +14,6 @@ from opsdispatch.plugin import Device, Problem, Run
 
 if TYPE_CHECKING:
     from opsdispatch.backends.vulkan.runtime.stream import Stream
-
-_WEIGHTS_PER_BATCH = 8  # a batch is at least so large, since a cut segment's weight goes twice
 
 
 def build(tier: str, problem: Problem, device: Device) -> Run:
@@ -44,7 +43,7 @@ def build(tier: str, problem: Problem, device: Device) -> Run:
         (used,) = np.diff(ptr).nonzero()  # the weights of empty segments stay on the host
         position_bytes = sources.position_bytes + results.position_bytes
         segment_bytes = padded(k + 1) * padded(n) * other.itemsize
-        budget = stream.budget(_WEIGHTS_PER_BATCH * segment_bytes)
+        budget = stream.budget(tuning.WEIGHTS_PER_BATCH * segment_bytes)
         for span in splits.spans(
             np.append(0, ptr[used + 1]), position_bytes, segment_bytes, budget
         ):

@@ -4,8 +4,9 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
+from opsdispatch.backends.vulkan import tuning
 from opsdispatch.backends.vulkan.ops import splits, tiling
-from opsdispatch.backends.vulkan.ops.reduction import SUMMED_ROWS, Reduction, add_rows
+from opsdispatch.backends.vulkan.ops.reduction import Reduction, add_rows
 from opsdispatch.backends.vulkan.ops.rows import Rows
 from opsdispatch.backends.vulkan.runtime import devices
 from opsdispatch.backends.vulkan.runtime.variant import Variant, ceil_div
@@ -14,15 +15,11 @@ from opsdispatch.plugin import Device, Problem, Run
 if TYPE_CHECKING:
     from opsdispatch.backends.vulkan.runtime.stream import Stream
 
-_SPLIT_ROWS = 2048  # fewer cost more in partials; more leave a large GPU partly idle
-
-_RESULTS_PER_BATCH = 8
-
 
 def build(tier: str, problem: Problem, device: Device) -> Run:
     chosen = tiling.choose(tier, problem, device)
     k, tile = problem.k, chosen.tile
-    split_rows = max(_SPLIT_ROWS, 4 * min(k, problem.n))
+    split_rows = max(tuning.OUTER_SPLIT_ROWS, 4 * min(k, problem.n))
 
     def variant(indexed: bool) -> Variant:
         return chosen.variant("segment_outer", a_transposed=True, indexed=indexed)
@@ -42,12 +39,12 @@ def build(tier: str, problem: Problem, device: Device) -> Run:
             Rows(stream, rows, order, chosen.follows_index) for rows in (inputs, grads)
         )
         products = Reduction(stream, out, split_rows) if k else None
-        totals = None if sums is None else Reduction(stream, sums, SUMMED_ROWS)
+        totals = None if sums is None else Reduction(stream, sums, tuning.SUMMED_ROWS)
         reductions = [each for each in (products, totals) if each]
         position_bytes = lefts.position_bytes + rights.position_bytes
         position_bytes += sum(each.position_bytes for each in reductions)
         segment_bytes = sum(each.segment_bytes for each in reductions)
-        budget = stream.budget(_RESULTS_PER_BATCH * segment_bytes)
+        budget = stream.budget(tuning.RESULTS_PER_BATCH * segment_bytes)
         for span in splits.spans(ptr, position_bytes, segment_bytes, budget):
             with stream.batch() as batch:
                 left, right = lefts.read(batch, span.positions), rights.read(batch, span.positions)

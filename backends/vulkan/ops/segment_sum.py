@@ -2,8 +2,9 @@
 
 from torch import Tensor
 
+from opsdispatch.backends.vulkan import tuning
 from opsdispatch.backends.vulkan.ops import splits
-from opsdispatch.backends.vulkan.ops.reduction import SUMMED_ROWS, Reduction, add_rows, sum_variant
+from opsdispatch.backends.vulkan.ops.reduction import Reduction, add_rows, sum_variant
 from opsdispatch.backends.vulkan.ops.rows import Rows
 from opsdispatch.backends.vulkan.runtime import devices
 from opsdispatch.plugin import Device, Problem, Run
@@ -22,7 +23,7 @@ def build(problem: Problem, device: Device) -> Run:
     ) -> None:
         width, heads = out.shape[1], 1 if weight is None else weight.shape[1]
         with devices.streaming(device.index, out) as stream:
-            sources, sums = Rows(stream, inputs, index), Reduction(stream, out, SUMMED_ROWS)
+            sources, sums = Rows(stream, inputs, index), Reduction(stream, out, tuning.SUMMED_ROWS)
             position_bytes = sources.position_bytes + sums.position_bytes + 4 * heads
             budget = stream.budget()
             for span in splits.spans(ptr.numpy(), position_bytes, sums.segment_bytes, budget):

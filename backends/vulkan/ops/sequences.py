@@ -14,6 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from opsdispatch.backends.vulkan import tuning
 from opsdispatch.backends.vulkan.ops import splits
 from opsdispatch.backends.vulkan.ops.rows import Rows, select
 from opsdispatch.backends.vulkan.runtime.variant import ceil_div, padded
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
 Addresses = NDArray[np.uint64]
 
 _ENTRY_BYTES = 32  # of a sequence in the table
-_STATES_PER_BATCH = 4  # a batch is at least so large, so that there is room for tokens too
 
 
 def bytes_of_one(tensor: Tensor) -> int:
@@ -95,7 +95,7 @@ class Sequences:
     def spans(self, position_bytes: int, sequence_bytes: int = 0) -> Iterator[splits.Span]:
         """In the order of the scan. `sequence_bytes` is what each needs beside its states."""
         sequence_bytes += _ENTRY_BYTES + self._state_bytes * (1 if self._initial is None else 2)
-        budget = self._stream.budget(_STATES_PER_BATCH * sequence_bytes)
+        budget = self._stream.budget(tuning.STATES_PER_BATCH * sequence_bytes)
         found = splits.spans(self._ptr, position_bytes, sequence_bytes, budget)
         return reversed(list(found)) if self._reverse else found
 

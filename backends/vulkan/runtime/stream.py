@@ -13,15 +13,13 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from opsdispatch.backends.vulkan import tuning
 from opsdispatch.backends.vulkan.runtime import queues, staging
 from opsdispatch.backends.vulkan.runtime.api import Handle, ffi, lib
 from opsdispatch.backends.vulkan.runtime.gpu import Gpu
 from opsdispatch.backends.vulkan.runtime.memory import Buffer
 from opsdispatch.backends.vulkan.runtime.queues import Command, Queue
 from opsdispatch.backends.vulkan.runtime.variant import Variant, padded
-
-BATCH_BYTES = 32 << 20
-MIN_IMPORT_BYTES = 1 << 20  # below it, copying is quicker than having the pages mapped
 
 
 def _copying(source: Buffer, target: Buffer, size: int) -> Command:
@@ -137,7 +135,7 @@ class Stream:
     def budget(self, least: int = 0) -> int:
         """How many bytes a batch should move, if it would like at least `least`."""
         most = self.max_buffer_bytes // 2
-        return most if self._gpu.stopwatch else min(max(BATCH_BYTES, least), most)
+        return most if self._gpu.stopwatch else min(max(tuning.BATCH_BYTES, least), most)
 
     @contextlib.contextmanager
     def batch(self) -> Iterator[Batch]:
@@ -153,7 +151,7 @@ class Stream:
 
     def borrow(self, tensor: Tensor) -> int:
         """The address of the tensor itself, or 0 if it is better staged, or has to be."""
-        fits = MIN_IMPORT_BYTES <= tensor.nbytes <= self.max_buffer_bytes // 2
+        fits = tuning.MIN_IMPORT_BYTES <= tensor.nbytes <= self.max_buffer_bytes // 2
         if not (self._imports and fits and staging.is_aligned(tensor)):
             return 0
         if (buffer := self._gpu.memory.borrow(tensor)) is None:

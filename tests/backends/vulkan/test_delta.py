@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from opsdispatch import gated_delta_scan
+from opsdispatch.backends.vulkan import tuning
 from opsdispatch.backends.vulkan.ops import delta_tiling
 from opsdispatch.backends.vulkan.runtime import devices, probe
 from opsdispatch.bench.harness.settings import Settings
@@ -118,8 +119,8 @@ def test_states_pass_from_batch_to_batch(
         pytest.skip("the device cannot import host memory")
     stream = importlib.import_module("opsdispatch.backends.vulkan.runtime.stream")
     pretend(kind="discrete" if route == "transferred" else "integrated", max_groups=3)
-    monkeypatch.setattr(stream, "BATCH_BYTES", 30_000)
-    monkeypatch.setattr(stream, "MIN_IMPORT_BYTES", 1 if route == "imported" else 1 << 40)
+    monkeypatch.setattr(tuning, "BATCH_BYTES", 30_000)
+    monkeypatch.setattr(tuning, "MIN_IMPORT_BYTES", 1 if route == "imported" else 1 << 40)
     batches, imports = spy(stream.Batch, "submit"), spy(gpu.memory, "borrow")
     prefixes = "mixed", "non_finite", "around", "long", "heads-2", "widths-17", "widths-16x17"
     count = require_passes(
@@ -144,7 +145,7 @@ def test_no_buffer_exceeds_the_limit_of_the_device(
     ("kernel", "dtype"), [("coopmat2", torch.float16), ("recurrent", torch.float32)], ids=str
 )
 def test_the_wide_blocks_of_many_states(require_passes, spy, monkeypatch, kernel, dtype):
-    monkeypatch.setattr(delta_tiling, "ENOUGH_GROUPS", 1)
+    monkeypatch.setattr(tuning, "DELTA_ENOUGH_GROUPS", 1)
     chosen = spy(delta_tiling, "teams" if kernel == "recurrent" else "chunking")
     require_passes(SCAN, kernel, dtype, lambda case: case.name == "widths-48x80-beta-initial")
     assert {each.width for each in chosen} == {64}

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from opsdispatch import explain, segment_matmul
+from opsdispatch.backends.vulkan import tuning
 from opsdispatch.conformance import Status, cases, run_case, targets
 
 PRODUCTS, SUMS = ("segment_matmul", "segment_outer"), ("segment_sum", "gathered_dot")
@@ -110,16 +111,14 @@ def some_cases(op):
     + [(op, tier, "float16") for op in PRODUCTS for tier in ("coopmat", "coopmat2")]
     + [(op, "rows", "float16") for op in SUMS],
 )
-def test_small_batches_by_each_route(
-    target, pretend, stream, monkeypatch, calls, route, op, kernel, dtype
-):
+def test_small_batches_by_each_route(target, pretend, monkeypatch, calls, route, op, kernel, dtype):
     chosen, kind = some_cases(op), "discrete" if route == "transferred" else "integrated"
     found = target(op, kernel, dtype)
     if route == "imported" and "host_import" not in found.device.features:
         pytest.skip("the device cannot import host memory")
     pretend(kind=kind, max_groups=3)
-    monkeypatch.setattr(stream, "BATCH_BYTES", 40_000)
-    monkeypatch.setattr(stream, "MIN_IMPORT_BYTES", 1 if route == "imported" else 1 << 40)
+    monkeypatch.setattr(tuning, "BATCH_BYTES", 40_000)
+    monkeypatch.setattr(tuning, "MIN_IMPORT_BYTES", 1 if route == "imported" else 1 << 40)
     require_passes(found, chosen)
     assert calls["submit"] > 3 * len(chosen)  # each case runs twice
     assert bool(calls["borrow"]) == (route == "imported")

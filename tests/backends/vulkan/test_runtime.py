@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from opsdispatch import segment_matmul, segment_sum, typed_matmul
+from opsdispatch.backends.vulkan import tuning
 from opsdispatch.backends.vulkan.runtime import devices
 
 TIMEOUT, OUT_OF_DEVICE_MEMORY, DEVICE_LOST, MAP_FAILED, TOO_MANY_OBJECTS = 2, -2, -4, -5, -10
@@ -168,13 +169,13 @@ def test_an_alarm_just_after_a_vulkan_call_spoils_no_later_one(
 def test_an_interrupt_with_batches_in_flight_closes_the_device(
     gpu, monkeypatch, on_vulkan, product
 ):
-    from opsdispatch.backends.vulkan.runtime import staging, stream
+    from opsdispatch.backends.vulkan.runtime import staging
 
     def interrupt(*arguments):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(stream, "BATCH_BYTES", 10_000)
+        patch.setattr(tuning, "BATCH_BYTES", 10_000)
         patch.setattr(staging, "unpack", interrupt)
         on_vulkan(segment_matmul, torch.ones(2000, 8), [0, 2000], torch.ones(1, 8, 8))
     assert not devices.is_open(gpu)

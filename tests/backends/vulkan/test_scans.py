@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from opsdispatch import explain, linear_scan, scan
+from opsdispatch.backends.vulkan import tuning
 from opsdispatch.backends.vulkan.ops import scan_tiling
 from opsdispatch.backends.vulkan.runtime import probe
 from opsdispatch.bench.suites import vulkan_scans
@@ -81,8 +82,8 @@ def test_the_carry_passes_from_piece_to_piece(
     if route == "imported" and "host_import" not in gpu.adapter.features:
         pytest.skip("the device cannot import host memory")
     pretend(kind="discrete" if route == "transferred" else "integrated", max_groups=1)
-    monkeypatch.setattr(stream, "BATCH_BYTES", 90_000)
-    monkeypatch.setattr(stream, "MIN_IMPORT_BYTES", 1 if route == "imported" else 1 << 40)
+    monkeypatch.setattr(tuning, "BATCH_BYTES", 90_000)
+    monkeypatch.setattr(tuning, "MIN_IMPORT_BYTES", 1 if route == "imported" else 1 << 40)
     batches, imports = spy(stream.Batch, "submit"), spy(gpu.memory, "borrow")
     prefixes = "long_batches", "long_non_finite", "tall_and_wide", "one_segment_in", "heads-4-64"
     count = require_passes(op, dtype, (*prefixes, "hub-33-sum", "hub-33-initial", "ties-64-prod"))
@@ -103,10 +104,10 @@ def test_no_buffer_exceeds_the_limit_of_the_device(gpu, pretend, spy, op):
 @pytest.mark.parametrize("op", OPS)
 def test_the_tilings_of_large_inputs(adapter, spy, monkeypatch, op, shape):
     """Small workgroups bring them within reach of small inputs."""
-    monkeypatch.setattr(scan_tiling, "THREADS", 32)
-    monkeypatch.setitem(scan_tiling.ITEMS, torch.float32, 3)
-    monkeypatch.setattr(scan_tiling, "MOST_THREADS", 512 if shape == "tall_tiles" else 32)
-    monkeypatch.setattr(scan_tiling, "LEAST_GROUPS", 1 if shape == "runs" else 1 << 30)
+    monkeypatch.setattr(tuning, "SCAN_THREADS", 32)
+    monkeypatch.setitem(tuning.SCAN_ITEMS, torch.float32, 3)
+    monkeypatch.setattr(tuning, "SCAN_MOST_THREADS", 512 if shape == "tall_tiles" else 32)
+    monkeypatch.setattr(tuning, "SCAN_LEAST_GROUPS", 1 if shape == "runs" else 1 << 30)
     tilings = spy(scan_tiling.Tiler, "choose")
     prefixes = "mixed-33-sum", "mixed-33-initial", "long_batches", "tiny_segments-3", "decaying"
     count = require_passes(op, torch.float32, prefixes)

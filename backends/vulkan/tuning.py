@@ -1,0 +1,51 @@
+"""The constants that were fitted to measurements, on an H100 beside a Xeon.
+
+Limits that a shader, a device or the Vulkan API sets stay with the code that meets them.
+"""
+
+import torch
+
+from opsdispatch.backends.vulkan.runtime.variant import PLAIN_THREADS
+
+# Whether a call is worth its transfers; see ops/cost.py. Fitted to
+# `make bench ARGS=vulkan-transfers` with 1 and 16 threads.
+LATENCY_SECONDS = 0.6e-3
+BYTES_PER_SECOND = 10.5e9  # through the staging copies and the bus
+BYTES_PER_THREAD_SECOND = 2.5e9  # of a staging copy
+PRODUCT_FLOPS = 100e9  # of one thread of the CPU
+THREAD_POWER = 0.8  # how that grows with their number
+AMX_GAIN = 2.5
+DELTA_FLOPS_PER_THREAD = 55e9
+DELTA_SLOWDOWN = 1.4  # of its transfers, beside a product's
+# Cautious guesses, by whether the GPU is discrete and whether the tier has matrix units.
+GPU_FLOPS = {(True, True): 30e12, (True, False): 8e12, (False, True): 1e12, (False, False): 0.1e12}
+
+# Batches; see runtime/stream.py.
+BATCH_BYTES = 32 << 20
+MIN_IMPORT_BYTES = 1 << 20  # below it, copying is quicker than having the pages mapped
+WEIGHTS_PER_BATCH = 8  # a batch is at least so large, since a cut segment's weight goes twice
+RESULTS_PER_BATCH = 8  # likewise for an outer product's results
+STATES_PER_BATCH = 4  # a batch is at least so large, so that there is room for tokens too
+
+# Splits of long segments; see ops/reduction.py.
+OUTER_SPLIT_ROWS = 2048  # fewer cost more in partials; more leave a large GPU partly idle
+SUMMED_ROWS = 64  # in a split of a plain sum, which one invocation walks
+
+# The scans; see ops/scan_tiling.py.
+SCAN_THREADS = PLAIN_THREADS
+SCAN_ITEMS = {torch.float32: 17, torch.int64: 9}
+SCAN_MOST_THREADS = 512
+SCAN_LEAST_GROUPS = 1024  # to fill a large GPU
+SCAN_MOST_RUN_TILES = 4  # longer runs leave much of it idle at the end
+SCAN_LEAST_SPARED = 0.1  # the share of rows that knowing each run's last restart must spare
+
+# The matrix-state scans; see ops/delta_tiling.py.
+DELTA_ENOUGH_GROUPS = 128  # to fill the GPU
+DELTA_WIDTHS = (64, 32, 16)  # of a block on matrices
+DELTA_NARROW = 32  # a narrower block is slower, and only for a device that has no room for this
+DELTA_HELPED_THREADS = 256  # a narrow block's, of which most only load
+
+# When sequences are too short for chunks; see ops/cost.py.
+SHORT_TOKENS = 7  # up to this many are quicker token by token, however many states there are
+DISPATCH_TOKENS = 36  # what the second dispatch costs, in tokens
+STATE_ELEMENTS_AT_ONCE = 32 * 128 * 128  # fewer take an H100 no less time
