@@ -1,11 +1,11 @@
 /* Running sums, products, extremes and log-sum-exps, and the recurrence h[t] = a[t] h[t-1] + b[t].
  *
- * A task is a stretch (see scan_course.h) times a band of columns. Only a segment that would keep
- * the other threads waiting is cut, into a chain of links that fit in the cache. A link's task
- * summarises it, waits for the state before it, hands on the state after it, and then writes its
- * output from the cache, so memory is read once. Tasks are taken in order, so the one that is
- * waited for is always running. The cuts, and so the last bits, depend on the sizes and the number
- * of threads, but never on timing. */
+ * A task is a stretch (see scan_traversal.h) times a band of columns. Only a segment that would
+ * keep the other threads waiting is cut, into a chain of links that fit in the cache. A link's
+ * task summarises it, waits for the state before it, hands on the state after it, and then
+ * writes its output from the cache, so memory is read once. Tasks are taken in order, so the one
+ * that is waited for is always running. The cuts, and so the last bits, depend on the sizes and
+ * the number of threads, but never on timing. */
 #pragma once
 
 #include <sched.h>
@@ -124,7 +124,7 @@ static enum status run_stretches(struct scan_tasks *tasks, int64_t threads) {
     tasks->relays = allocate(relays, tasks->relay_bytes);
     if (!tasks->relays) return OUT_OF_MEMORY;
     for (int64_t i = 0; i < relays; i++) relay_at(tasks, i)->turn = 0;
-    int64_t out_bytes = total_steps(&job->course) * job->out.stride;
+    int64_t out_bytes = total_steps(&job->traversal) * job->out.stride;
     enum status status = prepare_for_scatter(job->out.data, out_bytes, threads);
     if (status == DONE)
         status = run_tasks(scan_task, tasks, tasks->stretches.count * tasks->bands, threads,
@@ -139,7 +139,7 @@ static struct scan scan_from(const struct call *call, enum join join) {
     return (struct scan){
         .dtype = call->dtype,
         .join = join,
-        .course = {address(argument[2]), argument[3], argument[4], argument[5], argument[7]},
+        .traversal = {address(argument[2]), argument[3], argument[4], argument[5], argument[7]},
         .out = rows_of(argument[0], NULL, width, call->dtype),
         .values = rows_of(argument[1], NULL, width, call->dtype),
         .width = width,
@@ -147,7 +147,7 @@ static struct scan scan_from(const struct call *call, enum join join) {
 }
 
 static enum status run_scan(const struct scan *job, const struct call *call) {
-    int64_t steps = total_steps(&job->course);
+    int64_t steps = total_steps(&job->traversal);
     if (steps == 0 || job->width == 0) return DONE;
     struct scan_tasks tasks = {*job, .band_width = block_size(job->width, SCAN_BAND, 16)};
     tasks.bands = divide_up(job->width, tasks.band_width);
@@ -157,7 +157,7 @@ static enum status run_scan(const struct scan *job, const struct call *call) {
     int64_t threads = useful_threads(call, element_work * steps * job->width);
     int64_t row_bytes = inputs * min(tasks.band_width, job->width) * REAL_BYTES;
     int64_t longest_whole = threads == 1 ? steps : steps * tasks.bands / (threads * SCAN_SHARES);
-    enum status status = cut_into_stretches(&tasks.stretches, &job->course,
+    enum status status = cut_into_stretches(&tasks.stretches, &job->traversal,
                                             SCAN_STRETCH_BYTES / row_bytes, longest_whole);
     if (status != DONE) return status;
     status = run_stretches(&tasks, threads);

@@ -5,8 +5,8 @@
 #pragma once
 
 #include "convert.h"
-#include "scan/scan_course.h"
 #include "scan/scan_tile.h"
+#include "scan/scan_traversal.h"
 
 enum {
     SCAN_BAND = 1024, /* columns, at most */
@@ -18,7 +18,7 @@ struct scan {
     enum dtype dtype;
     enum join join;
     bool exclusive;
-    struct course course;
+    struct traversal traversal;
     struct rows out, values, gates, initial; /* the last two may have no data */
     int64_t width, head_width;
 };
@@ -137,11 +137,11 @@ static bool multiply_gains(struct scan_tile tile, pack *gains) {
 }
 
 /* Lists a tile's starts and sets their masks. Returns their number. */
-static int64_t mark_starts(const struct course *course, struct place *next, struct span steps,
+static int64_t mark_starts(const struct traversal *traversal, struct place *next, struct span steps,
                            struct tile_scratch *scratch) {
     int64_t end = steps.start + steps.count;
-    int64_t count = course->reverse ? list_starts(true, *course, next, end, scratch->starts)
-                                    : list_starts(false, *course, next, end, scratch->starts);
+    int64_t count = traversal->reverse ? list_starts(true, *traversal, next, end, scratch->starts)
+                                       : list_starts(false, *traversal, next, end, scratch->starts);
     for (int64_t i = 0; i < count; i++)
         scratch->start_masks[scratch->starts[i].step - steps.start] = -1;
     return count;
@@ -154,18 +154,18 @@ enum pass { WRITING, SUMMARISING };
 static void scan_steps(const struct scan *job, enum pass pass, struct span steps,
                        struct span columns, pack *states, pack *gains,
                        struct tile_scratch *scratch) {
-    const struct course *course = &job->course;
+    const struct traversal *traversal = &job->traversal;
     const int64_t height = min(SCAN_TILE_ROWS, SCAN_TILE_ELEMENTS / columns.count);
     const int64_t end = steps.start + steps.count;
     const bool writes_in_place = pass == WRITING && job->dtype == REAL_DTYPE;
-    struct place next = place_from(course, steps.start);
+    struct place next = place_from(traversal, steps.start);
     memset(scratch->start_masks, 0, min(height, steps.count) * sizeof *scratch->start_masks);
 
     for (int64_t step = steps.start; step < end; step += height) {
         int64_t rows = min(height, end - step);
-        int64_t lowest = course->reverse ? total_steps(course) - step - rows : step;
-        struct window window = {{lowest, rows}, columns, course->reverse};
-        int64_t starts = mark_starts(course, &next, (struct span){step, rows}, scratch);
+        int64_t lowest = traversal->reverse ? total_steps(traversal) - step - rows : step;
+        struct window window = {{lowest, rows}, columns, traversal->reverse};
+        int64_t starts = mark_starts(traversal, &next, (struct span){step, rows}, scratch);
 
         bool takes_initial = starts && job->initial.data;
         struct scan_tile tile = {

@@ -7,7 +7,7 @@
 #include "rows.h"
 #include "runtime/memory.h"
 
-struct course {
+struct traversal {
     const int64_t *ptr;
     int64_t segments, batches, length;
     bool reverse;
@@ -17,37 +17,40 @@ struct place {
     int64_t batch, segment;
 };
 
-INLINE int64_t total_steps(const struct course *course) { return course->batches * course->length; }
-
-INLINE int64_t first_step(const struct course *course, int64_t batch, int64_t segment) {
-    return course->reverse ? (batch + 1) * course->length - course->ptr[course->segments - segment]
-                           : batch * course->length + course->ptr[segment];
+INLINE int64_t total_steps(const struct traversal *traversal) {
+    return traversal->batches * traversal->length;
 }
 
-static struct place place_of(const struct course *course, int64_t step) {
-    int64_t batch = step / course->length, position = step % course->length;
-    if (course->reverse) position = course->length - 1 - position;
-    int64_t segment = segment_at(course->ptr, course->segments, position);
-    return (struct place){batch, course->reverse ? course->segments - 1 - segment : segment};
+INLINE int64_t first_step(const struct traversal *traversal, int64_t batch, int64_t segment) {
+    return traversal->reverse
+               ? (batch + 1) * traversal->length - traversal->ptr[traversal->segments - segment]
+               : batch * traversal->length + traversal->ptr[segment];
 }
 
-static struct span segment_around(const struct course *course, int64_t step) {
-    struct place place = place_of(course, step);
-    int64_t start = first_step(course, place.batch, place.segment);
-    return (struct span){start, first_step(course, place.batch, place.segment + 1) - start};
+static struct place place_of(const struct traversal *traversal, int64_t step) {
+    int64_t batch = step / traversal->length, position = step % traversal->length;
+    if (traversal->reverse) position = traversal->length - 1 - position;
+    int64_t segment = segment_at(traversal->ptr, traversal->segments, position);
+    return (struct place){batch, traversal->reverse ? traversal->segments - 1 - segment : segment};
 }
 
-INLINE struct place next_place(const struct course *course, struct place place) {
-    return place.segment + 1 < course->segments ? (struct place){place.batch, place.segment + 1}
-                                                : (struct place){place.batch + 1, 0};
+static struct span segment_around(const struct traversal *traversal, int64_t step) {
+    struct place place = place_of(traversal, step);
+    int64_t start = first_step(traversal, place.batch, place.segment);
+    return (struct span){start, first_step(traversal, place.batch, place.segment + 1) - start};
+}
+
+INLINE struct place next_place(const struct traversal *traversal, struct place place) {
+    return place.segment + 1 < traversal->segments ? (struct place){place.batch, place.segment + 1}
+                                                   : (struct place){place.batch + 1, 0};
 }
 
 /* The first segment to start at `step` or later, leaving out empty ones at `step`. */
-static struct place place_from(const struct course *course, int64_t step) {
-    if (step == total_steps(course)) return (struct place){course->batches, 0};
-    struct place place = place_of(course, step);
-    bool has_begun = first_step(course, place.batch, place.segment) < step;
-    return has_begun ? next_place(course, place) : place;
+static struct place place_from(const struct traversal *traversal, int64_t step) {
+    if (step == total_steps(traversal)) return (struct place){traversal->batches, 0};
+    struct place place = place_of(traversal, step);
+    bool has_begun = first_step(traversal, place.batch, place.segment) < step;
+    return has_begun ? next_place(traversal, place) : place;
 }
 
 /* Where a segment that is not empty starts, and its row in a tensor of [segments][batches]. */
@@ -59,26 +62,26 @@ enum { SEGMENT_RUN = 256 }; /* after so many that are all empty, a search beats 
 
 /* Lists the starts from `*next` on that come before the step `end`, and moves `*next` past them.
  * Returns their number. The list needs room for one more. */
-INLINE int64_t list_starts(const bool reverse, struct course course, struct place *next,
+INLINE int64_t list_starts(const bool reverse, struct traversal traversal, struct place *next,
                            int64_t end, struct start *starts) {
-    course.reverse = reverse;
+    traversal.reverse = reverse;
     struct place place = *next;
     struct start *start = starts;
-    const int64_t last_row = course.segments * course.batches - 1;
-    int64_t step = first_step(&course, place.batch, place.segment);
+    const int64_t last_row = traversal.segments * traversal.batches - 1;
+    int64_t step = first_step(&traversal, place.batch, place.segment);
     while (step < end) {
-        int64_t run_step = step, run_end = min(place.segment + SEGMENT_RUN, course.segments);
+        int64_t run_step = step, run_end = min(place.segment + SEGMENT_RUN, traversal.segments);
         for (; place.segment < run_end && step < end; place.segment++) {
-            int64_t following = first_step(&course, place.batch, place.segment + 1);
-            int64_t row = place.segment * course.batches + place.batch;
+            int64_t following = first_step(&traversal, place.batch, place.segment + 1);
+            int64_t row = place.segment * traversal.batches + place.batch;
             *start = (struct start){step, reverse ? last_row - row : row};
             start += following > step;
             step = following;
         }
-        if (place.segment == course.segments)
+        if (place.segment == traversal.segments)
             place = (struct place){place.batch + 1, 0};
         else if (step == run_step)
-            place = place_from(&course, step);
+            place = place_from(&traversal, step);
     }
     *next = place;
     return start - starts;
@@ -99,16 +102,17 @@ struct stretches {
 };
 
 /* A stretch has about `size` steps, but only segments longer than `longest_whole` are cut. */
-static enum status cut_into_stretches(struct stretches *stretches, const struct course *course,
-                                      int64_t size, int64_t longest_whole) {
-    int64_t total = total_steps(course);
+static enum status cut_into_stretches(struct stretches *stretches,
+                                      const struct traversal *traversal, int64_t size,
+                                      int64_t longest_whole) {
+    int64_t total = total_steps(traversal);
     longest_whole = max(longest_whole, size);
     /* A long segment adds at most a short link and the short run that it interrupts. */
     struct stretch *list = allocate(3 * (total / size + 1), sizeof *list);
     if (!list) return OUT_OF_MEMORY;
     int64_t count = 0, chains = 0;
     for (int64_t step = 0; step < total;) {
-        struct span last = segment_around(course, min(step + size, total) - 1);
+        struct span last = segment_around(traversal, min(step + size, total) - 1);
         bool is_long = last.count > longest_whole;
         int64_t end = last.start + last.count, whole_end = is_long ? last.start : end;
         if (whole_end > step) list[count++] = (struct stretch){{step, whole_end - step}, UNCHAINED};
