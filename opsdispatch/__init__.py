@@ -6,7 +6,10 @@ import torch
 
 from opsdispatch.dispatch import BackendError, explain, use_backend
 from opsdispatch.ops import (
+    Edges,
     Segments,
+    edge_dot,
+    edge_sum,
     gated_delta_scan,
     grouped_matmul,
     linear_scan,
@@ -19,8 +22,11 @@ from opsdispatch.plugin import hookimpl
 
 __all__ = [
     "BackendError",
+    "Edges",
     "Segments",
     "accelerate",
+    "edge_dot",
+    "edge_sum",
     "explain",
     "gated_delta_scan",
     "grouped_matmul",

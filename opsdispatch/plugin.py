@@ -91,11 +91,12 @@ import enum
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import pluggy
 import torch
 
-from opsdispatch.allocation import workspace_allocator
+from opsdispatch._compat.tensors import allocator
 from opsdispatch.disk_cache import DiskCache, cache_dir
 
 __all__ = [
@@ -133,6 +134,10 @@ PRIMITIVES = (
     "check_ptr",
     "check_index",
     "group_by_key",
+    "check_edges",
+    "coo_to_csr",
+    "group_pairs",
+    "convert",
 )
 SCAN_OPS = ("sum", "prod", "max", "min", "logsumexp")
 FLOAT_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
@@ -140,6 +145,7 @@ FLOAT_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 hookimpl = pluggy.HookimplMarker("opsdispatch")
 
 Run = Callable[..., None]
+Join = Callable[[Sequence[tuple[Run, tuple[Any, ...]]]], tuple[Run, Sequence[Any], Sequence[Any]]]
 
 
 class Unavailable(RuntimeError):
@@ -194,9 +200,9 @@ class Problem:
     segments: int = 0
     """Likewise for the number of segments."""
     least_rows: int = 0
-    """No call of the class has fewer. It is half of `rows`, or nearer the count."""
+    """A lower bound on the row count of any call in this class."""
     least_segments: int = 0
-    """Likewise."""
+    """A lower bound on the number of segments."""
     flags: frozenset[str] = frozenset()
     """The optional tensors that are given (`order`, `bias`, `index`, `weight`, `initial`, `beta`,
     `extra`, `d_final`), a scan's options, `transposed`, `tf32` (allowed, not demanded) and
@@ -236,6 +242,16 @@ class Kernel:
     """The highest wins. The reference has 0, and the built-in kernels have 50 to 100."""
     fills_leftover: bool = False
     """It writes `Problem.leftover` to leftover rows, which saves a pass on a GPU."""
+    extensions: Collection[str] = ()
+    """The flags beyond the basic contract that it understands: `index32` and `spare`."""
+    join: Join | None = None
+    """Lets the backend run consecutive kernels of a program in one call.
+
+    It gets `(run, arguments)` for each kernel that shares it, once for each kind of operands. In
+    place of tensors and sizes, the arguments have stand-ins that remember the arithmetic done on
+    `.shape`, `.stride()` and `.data_ptr()`, and make workspace with `.new_empty`. It returns a
+    function, the numbers to call it with, and that workspace. The numbers may be such stand-ins.
+    """
 
     def __post_init__(self) -> None:
         if (self.run is None) == (self.build is None):
@@ -258,3 +274,9 @@ class Backend:
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:
     """The least that values of `dtype` are summed in."""
     return torch.float32 if dtype.itemsize < 4 else dtype
+
+
+def workspace_allocator(device: torch.device) -> Callable[[int, torch.dtype], torch.Tensor]:
+    """Returns `allocate(count, dtype)`, which gives a kernel a vector of scratch memory."""
+    allocate = allocator(device)
+    return lambda count, dtype: allocate((count,), (1,), dtype)

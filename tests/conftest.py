@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import threading
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,14 +12,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from opsdispatch.dispatch import record
-from opsdispatch.ops.delta import chunk_states
-from opsdispatch.ops.delta import functions as delta
-from opsdispatch.ops.delta import fused as delta_fused
-from opsdispatch.ops.matmul import direct, grouped
-from opsdispatch.ops.matmul import ragged as products
-from opsdispatch.ops.scan import primitives as recurrences
-from opsdispatch.ops.sparse import products as gather
+from opsdispatch.dispatch import explanation
 from opsdispatch.plans import bounds
 
 settings.register_profile(
@@ -57,16 +51,25 @@ def any_device(request):
     return torch.device(request.param)
 
 
+class _Overhearing:
+    """Stands in for `explain`'s logs. Unlike those, it hears other threads too."""
+
+    def __init__(self, log):
+        self._log, self._own = log, threading.local()
+
+    @property
+    def logs(self):
+        return getattr(self._own, "logs", (self._log,))
+
+    @logs.setter
+    def logs(self, logs):
+        self._own.logs = logs
+
+
 def _requiring_native_backend(device, monkeypatch):
     choices = []
-
-    def listen(choice):
-        choices.append(choice)
-        return record(choice)
-
-    # Unlike `explain`, this hears other threads too.
-    for module in products, direct, gather, grouped, recurrences, delta, delta_fused, chunk_states:
-        monkeypatch.setattr(module, "record", listen)
+    monkeypatch.setattr(explanation, "_listeners", _Overhearing(choices))
+    monkeypatch.setattr(explanation.Listening, "count", explanation.Listening.count + 1)
     yield device
     here = [choice for choice in choices if choice.problem.device == device]
     assert here, f"no product ran on {device}"

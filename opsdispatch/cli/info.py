@@ -1,6 +1,8 @@
 """`opsdispatch info`: what can run here, and why the rest cannot."""
 
 import argparse
+import contextlib
+import importlib
 import json
 import os
 import platform
@@ -11,10 +13,11 @@ from typing import Any
 
 import torch
 
+from opsdispatch import _compat
+from opsdispatch.core.settings import bounds_mode
 from opsdispatch.dispatch import BackendError
 from opsdispatch.dispatch.registry import registry
 from opsdispatch.dispatch.request import parse
-from opsdispatch.plans import bounds
 from opsdispatch.plugin import API_VERSION, PRIMITIVES, Backend, Unavailable, cache_dir
 
 _OP_WIDTH = max(map(len, PRIMITIVES))
@@ -54,7 +57,14 @@ def _report() -> dict[str, Any]:
         "cache_dir": str(cache_dir()),
         "backends": [_backend_report(backend) for backend in registry().backends.values()],
         "failed_plugins": registry().failures,
+        "missing_private_names": _missing_names(),
     }
+
+
+def _missing_names() -> dict[str, str]:
+    with contextlib.suppress(ImportError):  # the versions show whether PyG is there
+        importlib.import_module("opsdispatch._compat.layers")
+    return _compat.MISSING
 
 
 def _environment_errors() -> Iterator[str]:
@@ -63,7 +73,7 @@ def _environment_errors() -> Iterator[str]:
     except BackendError as error:
         yield f"OPSDISPATCH_BACKEND: {error}"
     try:
-        bounds.mode()
+        bounds_mode()
     except ValueError as error:
         yield str(error)
 
@@ -98,6 +108,8 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
     yield f"kernel cache: {report['cache_dir']}"
     yield from (f"{name}={value}" for name, value in report["environment"].items())
     yield from (f"error: {error}" for error in report["environment_errors"])
+    for name, loss in report["missing_private_names"].items():
+        yield f"this release lacks {name}, so {loss}"
     for backend in report["backends"]:
         yield ""
         if not backend["available"]:

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opsdispatch.plans import bounds
+from opsdispatch._compat.modes import is_any_autocast_enabled
+from opsdispatch.core.buffers import Buffer
 from opsdispatch.plugin import FLOAT_DTYPES
 
 Integers = Tensor | Sequence[int]
@@ -14,14 +15,8 @@ Integers = Tensor | Sequence[int]
 _VALUE_DTYPES = (*FLOAT_DTYPES, torch.complex64, torch.complex128)
 
 
-def begin_call() -> None:
-    """The first step of every public function."""
-    if not torch.compiler.is_compiling():
-        bounds.report_pending()
-
-
 def require_tensor(function: str, name: str, value: object) -> None:
-    if not isinstance(value, Tensor):
+    if not isinstance(value, (Tensor, Buffer)):
         raise TypeError(f"{function}: {name} must be a tensor, got {type(value).__name__}")
     if value.layout != torch.strided or value.is_nested:
         kind = "nested" if value.is_nested else value.layout
@@ -64,12 +59,13 @@ def require_reachable(function: str, name: str, tensor: Tensor, device: torch.de
         )
 
 
-def integer_vector(function: str, name: str, value: Any) -> Tensor:
-    """A tensor, list or array of integers as a one-dimensional tensor."""
-    if not isinstance(value, Tensor):
+def integer_tensor(function: str, name: str, value: Any) -> Tensor:
+    """A tensor, list or array of integers as a tensor."""
+    if not isinstance(value, (Tensor, Buffer)):
         try:
-            dtype = None if len(value) else torch.int64
-            value = torch.tensor(value, dtype=dtype, device="cpu")
+            len(value)  # which a number lacks
+            value = torch.tensor(value, device="cpu")
+            value = value if value.numel() else value.long()
         except (TypeError, ValueError, RuntimeError) as error:
             raise TypeError(
                 f"{function}: {name} must be a tensor or a list of integers, "
@@ -79,6 +75,11 @@ def integer_vector(function: str, name: str, value: Any) -> Tensor:
     vector: Tensor = value
     if vector.dtype.is_floating_point or vector.dtype.is_complex or vector.dtype == torch.bool:
         raise TypeError(f"{function}: {name} must hold integers, got {vector.dtype}")
+    return vector
+
+
+def integer_vector(function: str, name: str, value: Any) -> Tensor:
+    vector = integer_tensor(function, name, value)
     if vector.dim() != 1:
         raise ValueError(f"{function}: {name} must have 1 dimension, got {list(vector.shape)}")
     return vector
@@ -86,12 +87,19 @@ def integer_vector(function: str, name: str, value: Any) -> Tensor:
 
 def autocast_dtype(inputs: Tensor) -> torch.dtype | None:
     """What autocast would have `torch.mm` run in on the tensor's device, if it is on."""
-    if not torch._C._is_any_autocast_enabled():
+    if not is_any_autocast_enabled():
         return None
     kind = inputs.device.type
     if kind != "meta" and torch.is_autocast_enabled(kind):
         return torch.get_autocast_dtype(kind)
     return None
+
+
+def autocast_option(inputs: object) -> torch.dtype | None:
+    """`autocast_dtype`, of an argument that is yet to be checked."""
+    return (
+        autocast_dtype(inputs) if is_any_autocast_enabled() and isinstance(inputs, Tensor) else None
+    )
 
 
 def autocast(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:

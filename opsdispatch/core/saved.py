@@ -17,11 +17,13 @@ def forms(tensors: Iterable[Tensor | None]) -> list[Form | None]:
 
 
 def require_unchanged(
-    function: str, tensors: Iterable[Tensor | None], saved: Iterable[Form | None]
+    function: str, tensors: Iterable[Tensor | None], saved: list[Form | None]
 ) -> None:
     if torch.compiler.is_compiling():  # compiled autograd would be tied to these sizes
         return
-    for now, before in zip(forms(tensors), saved, strict=True):
+    if (present := forms(tensors)) == saved:
+        return
+    for now, before in zip(present, saved, strict=True):
         if now is not None and before is not None and now != before:
             raise RuntimeError(
                 f"{function}: a tensor that was saved for the backward pass has changed "

@@ -14,6 +14,13 @@ class _Listeners(threading.local):
 
 
 _listeners = _Listeners()
+_lock = threading.Lock()
+
+
+class Listening:
+    """How many threads are in `explain`. While there are none, a call need not `record`."""
+
+    count = 0
 
 
 class Explanation(tuple[Choice, ...]):
@@ -25,11 +32,10 @@ class Explanation(tuple[Choice, ...]):
     __repr__ = __str__
 
 
-def record(choice: Choice) -> Choice:
-    """Shows a dispatch to any `explain` under way."""
+def record(*choices: Choice) -> None:
+    """Shows dispatches to any `explain` under way on this thread."""
     for log in _listeners.logs:
-        log.append(choice)
-    return choice
+        log.extend(choices)
 
 
 def explain(fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> Explanation:
@@ -41,10 +47,14 @@ def explain(fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> Explanat
     log: list[Choice] = []
     outer = _listeners.logs
     _listeners.logs = (*outer, log)
+    with _lock:
+        Listening.count += 1
     try:
         # Keeps a GPU's backward pass on this thread, where it is heard.
         with torch.autograd.set_multithreading_enabled(False):
             fn(*args, **kwargs)
     finally:
         _listeners.logs = outer
+        with _lock:
+            Listening.count -= 1
     return Explanation(log)

@@ -113,6 +113,7 @@ def _validate(backend: Backend) -> None:
         _require("an entry of Backend.kernels", kernel, Kernel)
         _require("Kernel.rank", kernel.rank, Real)
         _require("Kernel.features", kernel.features, Collection)
+        _require("Kernel.extensions", kernel.extensions, Collection)
         if kernel.dtypes is not None:
             _require("Kernel.dtypes", kernel.dtypes, Collection)
     for name in (backend.name, *(kernel.name for kernel in backend.kernels)):

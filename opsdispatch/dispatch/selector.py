@@ -5,7 +5,7 @@ import logging
 import os
 import warnings
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 from typing import Any
 
@@ -15,9 +15,10 @@ from opsdispatch import environment
 from opsdispatch.dispatch.registry import describe, kernels_for, registry
 from opsdispatch.dispatch.request import AUTO, BackendError, Entry, parse
 from opsdispatch.dispatch.sizes import least_of_class, sizes_of_class
-from opsdispatch.plugin import Backend, Device, Kernel, Problem, Run, Unavailable
+from opsdispatch.plugin import Backend, Device, Join, Kernel, Problem, Run, Unavailable
 
 _CACHED_CHOICES = 4096
+_EXTENSIONS = frozenset(["index32", "spare"])
 
 _from_environment = environment.reader("OPSDISPATCH_BACKEND")
 _memos: list[dict[Any, Any]] = []
@@ -35,6 +36,7 @@ class Choice:
     """The reasons of each other kernel, under `backend/kernel`."""
     run: Run = field(repr=False)
     fills_leftover: bool = field(repr=False)
+    join: Join | None = field(repr=False)
     entry: Entry = field(repr=False)
     """The part of the request that it serves."""
     device_index: int = field(repr=False)
@@ -62,8 +64,9 @@ def select(
 ) -> Choice:
     """The kernel for a call with the device and dtype of `like`."""
     request = request or default_request()
-    rows, segments = least_of_class(op, rows), least_of_class(op, segments)
-    return _select(request, op, like.device, like.dtype, k, n, heads, rows, segments, flags)
+    # While a program is recorded, `int` makes each of these one of its guards.
+    sizes = map(int, (k, n, heads, least_of_class(op, rows), least_of_class(op, segments)))
+    return _select(request, op, like.device, like.dtype, *sizes, flags)
 
 
 def default_request() -> str:
@@ -125,6 +128,12 @@ def forget_choices() -> None:
 if hasattr(os, "register_at_fork"):
     # A child may be unable to use a device that its parent had opened.
     os.register_at_fork(after_in_child=_clear_choices)
+
+
+def as_posed_to(kernel: Kernel, problem: Problem) -> Problem:
+    """The problem without the flags that a kernel gets only if it has asked for them."""
+    unknown = _EXTENSIONS.intersection(problem.flags).difference(kernel.extensions)
+    return replace(problem, flags=problem.flags - unknown) if unknown else problem
 
 
 def reasons_against(kernel: Kernel, problem: Problem, device: Device) -> list[str]:
@@ -227,10 +236,11 @@ class _Search:
         self, backend: Backend, kernel: Kernel, device: Device, entry: Entry
     ) -> Iterator[_Candidate]:
         doubts: list[str] = []
+        problem = as_posed_to(kernel, self.problem)
         try:
-            reasons = reasons_against(kernel, self.problem, device)
+            reasons = reasons_against(kernel, problem, device)
             if not reasons:
-                doubts += kernel.should_not(self.problem, device)
+                doubts += kernel.should_not(problem, device)
             for reason in (*reasons, *doubts):
                 if not isinstance(reason, str):
                     raise TypeError(f"a reason must be a string, got {type(reason).__name__}")
@@ -249,7 +259,8 @@ class _Search:
     def _build(self, candidate: _Candidate) -> Run | None:
         kernel = candidate.kernel
         try:
-            run = kernel.build(self.problem, candidate.device) if kernel.build else kernel.run
+            problem = as_posed_to(kernel, self.problem)
+            run = kernel.build(problem, candidate.device) if kernel.build else kernel.run
             if not callable(run):
                 raise Unavailable(f"it gave {run!r}, not a function to run")
             return run
@@ -279,12 +290,13 @@ class _Search:
             _, name, cause = max(self.not_installed)
             _warn_once(f"using the slow {winner.backend.name} in place of '{name}': {cause}")
         return Choice(
-            self.problem,
+            as_posed_to(winner.kernel, self.problem),
             winner.backend.name,
             winner.kernel.name,
             MappingProxyType(self.rejected),
             run,
             winner.kernel.fills_leftover,
+            winner.kernel.join,
             entry,
             winner.device.index,
             bool(winner.doubts),

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 import torch_geometric.nn
 from torch.nn import Module
 
+from opsdispatch._compat.layers import generate_propagate
 from opsdispatch.nn.hetero_dict_linear import HeteroDictLinear
 from opsdispatch.nn.hetero_linear import HeteroLinear
 from opsdispatch.nn.hgt_conv import HGTConv
@@ -41,6 +42,6 @@ def _generate_propagate(layer: Any) -> None:
     # A layer that was explained has a `propagate` of its own. Seeing that, PyG would set up the
     # class a second time, after which all its instances would ignore explanation masks.
     own = layer.__dict__.pop("propagate", None)
-    layer._set_jittable_templates()
+    generate_propagate(layer)
     if own is not None:
         layer.propagate = own

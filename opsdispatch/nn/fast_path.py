@@ -5,26 +5,23 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._functorch import is_batchedtensor
-from torch.jit._trace import is_tracing
-from torch.nn import Module, Parameter
-from torch.nn.modules.module import (
-    _global_backward_hooks,
-    _global_backward_pre_hooks,
-    _global_forward_hooks,
-    _global_forward_pre_hooks,
-)
+from torch.nn import Parameter
 from torch_geometric import EdgeIndex, Index
 from torch_geometric.nn import FastRGCNConv, HGTConv, MessagePassing, RGCNConv
+
+from opsdispatch._compat import layers
+from opsdispatch._compat.modes import is_batched, is_traced, is_tracing
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
 def _steps(pyg_class: Any, *more: str) -> tuple[tuple[str, Any], ...]:
     """The methods that a fused pass stands for, or None where one has been patched already."""
-    methods = {name: getattr(pyg_class, name) for name in ("message", "aggregate", "update", *more)}
+    methods = {
+        name: getattr(pyg_class, name, None) for name in ("message", "aggregate", "update", *more)
+    }
     return tuple(
-        (name, method if method.__module__.startswith("torch_geometric.") else None)
+        (name, method if method and method.__module__.startswith("torch_geometric.") else None)
         for name, method in methods.items()
     )
 
@@ -32,7 +29,7 @@ def _steps(pyg_class: Any, *more: str) -> tuple[tuple[str, Any], ...]:
 _STOCK_STEPS = {
     "RGCNConv": _steps(RGCNConv),
     "FastRGCNConv": _steps(FastRGCNConv),
-    "HGTConv": _steps(HGTConv, "_cat", "_construct_src_node_feat"),
+    "HGTConv": _steps(HGTConv, *layers.HGT_STEPS),
 }
 
 
@@ -40,18 +37,20 @@ def is_untouched(module: Any, *types: type) -> bool:
     """Whether calling a child module would do no more than the `forward` of one of the types."""
     return (
         type(module) in types
-        and not (module._forward_hooks or module._forward_pre_hooks)
-        and not (module._backward_hooks or module._backward_pre_hooks)
-        and not (_global_forward_hooks or _global_forward_pre_hooks)
-        and not (_global_backward_hooks or _global_backward_pre_hooks)
+        and not layers.has_hooks(module)
         and "forward" not in module.__dict__
         and (torch.compiler.is_compiling() or _has_plain_parameters(module))
     )
 
 
-def _has_plain_parameters(module: Module) -> bool:
-    values = module._parameters.values()
+def _has_plain_parameters(module: Any) -> bool:
+    values = layers.own_parameters(module)
     return all(each is None or type(each) in (Parameter, Tensor) for each in values)
+
+
+def is_exporting_to_onnx() -> bool:
+    """ONNX has no functions for our operators, so PyG's own code must run."""
+    return is_traced() and torch.onnx.is_in_onnx_export()
 
 
 def passes_messages_plainly(layer: Any, pyg_class: Any) -> bool:
@@ -61,14 +60,12 @@ def passes_messages_plainly(layer: Any, pyg_class: Any) -> bool:
     return (
         not layer.explain
         and layer.node_dim == 0
-        and not (layer._propagate_forward_pre_hooks or layer._propagate_forward_hooks)
-        and not (layer._message_forward_pre_hooks or layer._message_forward_hooks)
-        and not (layer._aggregate_forward_pre_hooks or layer._aggregate_forward_hooks)
+        and not layers.has_message_hooks(layer)
         and _runs_stock_steps(layer, pyg_class)
         and (
-            _is_generated(propagate, cls)
+            layers.is_generated(propagate, cls)
             or propagate is MessagePassing.propagate
-            or _is_generated(propagate, pyg_class)  # bound before `accelerate`
+            or layers.is_generated(propagate, pyg_class)  # bound before `accelerate`
         )
     )
 
@@ -86,12 +83,6 @@ def _runs_stock_steps(layer: Any, pyg_class: Any) -> bool:
     return True
 
 
-def _is_generated(propagate: Any, cls: Any) -> bool:
-    """Whether PyG wrote it for the class. It files a user's own under both of these names."""
-    generated = getattr(cls, "_jinja_propagate", False)
-    return propagate is generated and generated is not cls._orig_propagate
-
-
 def is_dense(value: Any) -> bool:
     return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested
 
@@ -104,8 +95,8 @@ def is_edge_index(value: Any, device: torch.device) -> bool:
     """Whether a plan can be built for it. `torch.jit.trace` cannot record that step."""
     return (
         is_integer_tensor(value, 2)
-        and not (is_tracing() or value.is_meta)
-        and (torch.compiler.is_compiling() or not is_batchedtensor(value))  # a graph for each
+        and not (is_tracing() or is_exporting_to_onnx() or value.is_meta)
+        and (torch.compiler.is_compiling() or not is_batched(value))  # a graph for each
         and value.shape[0] == 2
         and value.device == device
     )

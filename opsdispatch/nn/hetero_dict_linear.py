@@ -3,10 +3,10 @@
 import torch
 import torch_geometric.nn
 from torch import Tensor
-from torch._jit_internal import is_scripting
-from torch.jit._trace import is_tracing
 
-from opsdispatch.nn.fast_path import is_dense, is_untouched
+from opsdispatch._compat.modes import is_scripting, is_tracing
+from opsdispatch.core.arguments import autocast, autocast_dtype, require_like
+from opsdispatch.nn.fast_path import is_dense, is_exporting_to_onnx, is_untouched
 from opsdispatch.ops import grouped_matmul
 
 
@@ -26,6 +26,8 @@ class HeteroDictLinear(torch_geometric.nn.HeteroDictLinear):
     @torch.jit.unused
     def _fused(self, x_dict: dict[str, Tensor]) -> dict[str, Tensor]:
         """The outputs of the types whose `Linear` need not be called."""
+        if is_exporting_to_onnx():
+            return {}
         members: list[tuple[str, Tensor, Tensor, Tensor | None, object]] = []
         for key, lin in self.lins.items():
             if key in x_dict and is_untouched(lin, torch_geometric.nn.Linear):
@@ -38,6 +40,8 @@ class HeteroDictLinear(torch_geometric.nn.HeteroDictLinear):
                         f"(*, {weight.shape[1]}), got {list(x.shape)}"
                     )
                 kind = x.dtype, x.device, weight.dtype
+                if x.dtype != weight.dtype or x.device != weight.device:
+                    _require_like_weight(key, x, weight)
                 if not members or kind == members[0][-1]:
                     members.append((key, x, weight.t(), lin.bias, kind))
         if not members:
@@ -49,3 +53,9 @@ class HeteroDictLinear(torch_geometric.nn.HeteroDictLinear):
             key: out if x.dim() == 2 else out.view(*x.shape[:-1], out.shape[1])
             for key, x, out in zip(keys, xs, outs, strict=True)
         }
+
+
+def _require_like_weight(key: str, x: Tensor, weight: Tensor) -> None:
+    cast = autocast_dtype(x)
+    like = (autocast(each.new_empty(0), cast) for each in (x, weight))
+    require_like("HeteroDictLinear", f"x_dict[{key!r}]", next(like), next(like), "its weight")

@@ -5,11 +5,15 @@ from typing import Any
 import torch
 import torch_geometric.nn
 from torch import Tensor
-from torch._jit_internal import is_scripting
-from torch.jit._trace import is_tracing
 from torch.nn.parameter import is_lazy
 
-from opsdispatch.ops import typed_matmul
+from opsdispatch._compat.layers import remove_lazy_hook
+from opsdispatch._compat.modes import is_scripting, is_tracing
+from opsdispatch.nn.fast_path import is_exporting_to_onnx
+from opsdispatch.ops.matmul.functions import multiply_by_type
+from opsdispatch.ops.matmul.ragged import Names
+
+_NAMES = Names("HeteroLinear", "x", "weight")
 
 
 class HeteroLinear(torch_geometric.nn.HeteroLinear):
@@ -40,28 +44,32 @@ class HeteroLinear(torch_geometric.nn.HeteroLinear):
     def _transform(self, x: Tensor, type_vec: Tensor) -> Tensor:
         if is_scripting():
             out: Tensor = torch.ops.opsdispatch.typed_matmul(x, type_vec, self.weight, self.bias)
-        else:
-            weight = self.weight
-            if not is_tracing() and x.shape[1] != weight.shape[1]:
-                raise ValueError(
-                    f"HeteroLinear: x must have {weight.shape[1]} features, got {x.shape[1]}"
-                )
-            out = typed_matmul(x, type_vec, weight, self.bias)
-        return out if out.dtype == x.dtype else out.to(x.dtype)  # as PyG's does under autocast
+            return out.to(x.dtype)  # as PyG's does under autocast
+        weight = self.weight
+        if not is_tracing() and x.shape[1] != weight.shape[1]:
+            raise ValueError(
+                f"HeteroLinear: x must have {weight.shape[1]} features, got {x.shape[1]}"
+            )
+        if is_exporting_to_onnx():
+            out = torch_geometric.nn.HeteroLinear.forward(self, x, type_vec)
+            return out
+        return multiply_by_type(_NAMES, x, type_vec, weight, self.bias, None, True)
+
+    def _own_weight(self) -> Any:
+        """None if a parametrization has taken its place."""
+        return dict(self.named_parameters(recurse=False)).get("weight")
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         # A lazy weight cannot be detached.
-        lazy = is_lazy(self._parameters.get("weight"))
+        lazy = is_lazy(self._own_weight())
         super()._save_to_state_dict(destination, prefix, keep_vars or lazy)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any) -> None:
-        weight, loaded = self._parameters.get("weight"), state_dict.get(prefix + "weight")
+        weight, loaded = self._own_weight(), state_dict.get(prefix + "weight")
         if is_lazy(weight) and isinstance(loaded, Tensor) and not is_lazy(loaded):
             self.in_channels = loaded.shape[1]
             weight.materialize((self.num_types, self.in_channels, self.out_channels))
-            if hasattr(self, "_hook"):
-                self._hook.remove()
-                del self._hook
+            remove_lazy_hook(self)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 

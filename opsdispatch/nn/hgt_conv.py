@@ -10,14 +10,18 @@ from torch import Tensor
 from torch_geometric.nn import MessagePassing, SumAggregation
 from torch_geometric.typing import Adj, EdgeType, Metadata, NodeType
 
+from opsdispatch.core.arguments import autocast, autocast_dtype
+from opsdispatch.core.reach import tied_for_ddp
 from opsdispatch.dispatch import requested_backend
 from opsdispatch.nn import fast_path
 from opsdispatch.nn.hetero_dict_linear import HeteroDictLinear
 from opsdispatch.nn.hetero_linear import HeteroLinear
-from opsdispatch.nn.relational import multiply_pairs
-from opsdispatch.ops.sparse.products import Links, gathered_dot, weighted_sum
+from opsdispatch.nn.relational import multiply_parts
+from opsdispatch.ops.sparse.products import gathered_dot, weighted_sum
 from opsdispatch.plans.checks import on_device
-from opsdispatch.plans.pairs import Pairs, find_pairs
+from opsdispatch.plans.graph import GraphPlan, find_plan
+from opsdispatch.plans.pairs import Graph
+from opsdispatch.plans.pattern import CsrPattern
 from opsdispatch.plugin import sum_dtype
 
 _PygConv = torch_geometric.nn.HGTConv
@@ -45,6 +49,8 @@ class HGTConv(torch_geometric.nn.HGTConv):
     def forward(
         self, x_dict: dict[NodeType, Tensor], edge_index_dict: dict[EdgeType, Adj]
     ) -> dict[NodeType, Tensor | None]:
+        if not edge_index_dict:
+            edge_index_dict = self._without_edges(x_dict)
         if not self._can_fuse(edge_index_dict):
             if not (isinstance(self.k_rel, HeteroLinear) and isinstance(self.v_rel, HeteroLinear)):
                 # PyG's own trusts the edge types to come in order.
@@ -58,18 +64,30 @@ class HGTConv(torch_geometric.nn.HGTConv):
         kqv = (
             torch.cat(list(kqv_dict.values())) if len(counts) > 1 else next(iter(kqv_dict.values()))
         )
-        pairs = _pairs(counts, edge_index_dict, kqv)
-        gathered = torch.nn.functional.gelu(self._attend(kqv, pairs, list(edge_index_dict.keys())))
+        if edge_index_dict:
+            plan = _plan(counts, edge_index_dict, kqv)
+            attended = plan.spoil_if_faulty(self._attend(kqv, plan, list(edge_index_dict.keys())))
+        else:  # no edge type joins any two of these node types
+            attended = kqv.new_zeros(kqv.shape[0], self.out_channels)
+        gathered = torch.nn.functional.gelu(attended)
         by_type = zip(counts, gathered.split(list(counts.values())), strict=True)
         received = {key: rows for key, rows in by_type if key in self.dst_node_types}
         transformed = self.out_lin(received)
-        return {key: self._skip(key, x_dict[key], transformed[key]) for key in received}
+        outs = [self._skip(key, x_dict[key], transformed[key]) for key in received]
+        return dict(zip(received, tied_for_ddp(outs), strict=True))
+
+    def _without_edges(self, x_dict: dict[NodeType, Tensor]) -> dict[EdgeType, Adj]:
+        """An empty edge index for each edge type between these node types."""
+        return {
+            edge_type: x_dict[edge_type[0]].new_empty((2, 0), dtype=torch.int64)
+            for edge_type in self.edge_types
+            if edge_type[0] in x_dict and edge_type[-1] in x_dict
+        }
 
     def _can_fuse(self, edge_index_dict: dict[EdgeType, Adj]) -> bool:
         linears = HeteroLinear, torch_geometric.nn.HeteroLinear
         if not (
-            len(edge_index_dict) > 0
-            and self.flow == "source_to_target"
+            self.flow == "source_to_target"
             and fast_path.passes_messages_plainly(self, _PygConv)
             and fast_path.is_untouched(self.aggr_module, SumAggregation)
         ):
@@ -80,7 +98,7 @@ class HGTConv(torch_geometric.nn.HGTConv):
         device = self.k_rel.weight.device
         return all(fast_path.is_edge_index(each, device) for each in edge_index_dict.values())
 
-    def _attend(self, kqv: Tensor, pairs: Pairs, edge_types: list[EdgeType]) -> Tensor:
+    def _attend(self, kqv: Tensor, plan: GraphPlan, edge_types: list[EdgeType]) -> Tensor:
         heads, backend = self.heads, requested_backend(None)
         keys, queries, values = kqv.chunk(3, dim=1)
         key_weight, value_weight = (
@@ -89,11 +107,15 @@ class HGTConv(torch_geometric.nn.HGTConv):
         priors = torch.cat([self.p_rel["__".join(edge_type)] for edge_type in edge_types])
         key_weight = key_weight * (priors / math.sqrt(key_weight.shape[2]))[:, :, None, None]
 
-        sources, edges = pairs.near_to_pairs(), pairs.pairs_to_far()
-        keys, values = (
-            multiply_pairs(weighted_sum(rows, None, sources, backend), weight, pairs, backend)
-            for rows, weight in ((keys, key_weight), (values, value_weight))
-        )
+        # The plan is of the reversed graph, so its targets are the nodes that send.
+        senders, edges = plan.targets_to_pairs(), plan.pairs_to_sources()
+        cast, by_head = autocast_dtype(kqv), plan.by_type_and_part(heads)
+
+        def by_pair(rows: Tensor, weight: Tensor) -> Tensor:
+            own = weighted_sum(autocast(rows, cast), None, senders, backend)
+            return multiply_parts(own, autocast(weight, cast), *by_head, backend)
+
+        keys, values = by_pair(keys, key_weight), by_pair(values, value_weight)
         scores = gathered_dot(queries.to(keys.dtype), keys, heads, edges, backend)
         return weighted_sum(values, _softmax(scores, edges, backend), edges, backend)
 
@@ -113,7 +135,9 @@ class HGTConv(torch_geometric.nn.HGTConv):
         return mixed
 
 
-def _pairs(counts: dict[NodeType, int], edge_index_dict: dict[EdgeType, Adj], kqv: Tensor) -> Pairs:
+def _plan(
+    counts: dict[NodeType, int], edge_index_dict: dict[EdgeType, Adj], kqv: Tensor
+) -> GraphPlan:
     firsts = dict(zip(counts, itertools.accumulate(counts.values(), initial=0), strict=False))
     spans = []
     for edge_type in edge_index_dict:
@@ -121,24 +145,22 @@ def _pairs(counts: dict[NodeType, int], edge_index_dict: dict[EdgeType, Adj], kq
             if node_type not in counts:
                 raise KeyError(f"HGTConv: x_dict has no '{node_type}', which {edge_type} needs")
             spans += [firsts[node_type], counts[node_type]]
-    return find_pairs(
-        "HGTConv",
-        [fast_path.unwrapped(each) for each in edge_index_dict.values()],
-        None,
-        types=len(edge_index_dict),
-        nodes=[kqv.shape[0], kqv.shape[0]],
-        spans=spans,
-        near_row=0,
-        dtype=sum_dtype(kqv.dtype),
-    )
+    nodes = kqv.shape[0]
+    graph = Graph(len(edge_index_dict), nodes, nodes, tuple(spans), True, sum_dtype(kqv.dtype))
+    edge_indices = [fast_path.unwrapped(each) for each in edge_index_dict.values()]
+    return find_plan("HGTConv", edge_indices, None, graph, with_transpose=True)
 
 
-def _softmax(scores: Tensor, edges: Links, backend: str) -> Tensor:
+def _softmax(scores: Tensor, edges: CsrPattern, backend: str) -> Tensor:
     """Over the edges of each target. Both sums go through the dispatcher, for the same bits."""
     targets, count = edges.owners(0), edges.ptr.shape[0] - 1
     peaks = scores.new_full((count, scores.shape[1]), -math.inf)
-    peaks = peaks.scatter_reduce(0, targets[:, None].expand_as(scores), scores.detach(), "amax")
+    peaks = peaks.scatter_reduce(
+        0, targets.long()[:, None].expand_as(scores), scores.detach(), "amax"
+    )
     powers = (scores - peaks.index_select(0, targets)).exp()
-    counting = torch.arange(targets.shape[0] + 1, device=targets.device)
-    totals = weighted_sum(powers, None, Links(edges.ptr, None, None, counting, targets), backend)
-    return powers / weighted_sum(totals, None, Links(counting, targets, None, edges.ptr), backend)
+    arange = torch.arange(targets.shape[0] + 1, device=targets.device)
+    totals = weighted_sum(powers, None, CsrPattern(edges.ptr, None, None, arange, targets), backend)
+    return powers / weighted_sum(
+        totals, None, CsrPattern(arange, targets, None, edges.ptr), backend
+    )

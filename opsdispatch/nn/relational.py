@@ -6,88 +6,154 @@ import torch
 from torch import Tensor
 
 from opsdispatch.core import arguments
+from opsdispatch.core.prepared import Prepared
 from opsdispatch.dispatch import requested_backend
-from opsdispatch.ops.matmul.ragged import checked_product
+from opsdispatch.ops.matmul.ragged import Names, check_operands, product, spare_product
+from opsdispatch.ops.sparse.fixed import CsrMatrix, spmm
 from opsdispatch.ops.sparse.functions import segment_sum
 from opsdispatch.ops.sparse.products import weighted_sum
-from opsdispatch.plans.checks import check_index, one_segment
-from opsdispatch.plans.pairs import Pairs, find_pairs
+from opsdispatch.plans.graph import GraphPlan
+from opsdispatch.plans.pairs import Pairs
+from opsdispatch.plans.pattern import CsrPattern
 from opsdispatch.plugin import sum_dtype
 
+_LEAST_BLOCK_BYTES = 64 << 20
 
-def plan(
-    layer: Any,
+
+def _convolve(
+    layer: str,
+    backend: str,
+    cast: torch.dtype | None,
+    out_dtype: torch.dtype,
+    mean: bool,
+    spare: bool,
     sources: Tensor,
-    targets: int,
+    targets: Tensor | None,
     weight: Tensor,
-    edge_index: Tensor,
-    edge_type: Tensor,
-    loops: bool,
-) -> Pairs:
-    """The (relation, target) pairs. `sources` holds features, or ids for a featureless layer."""
-    arguments.begin_call()
-    forwards = layer.flow == "source_to_target"
-    nodes = [sources.shape[0], targets] if forwards else [targets, sources.shape[0]]
-    return find_pairs(
-        type(layer).__name__,
-        [edge_index],
-        edge_type,
-        types=layer.num_relations,
-        nodes=nodes,
-        spans=[0, nodes[0], 0, nodes[1]],
-        near_row=1 if forwards else 0,
-        dtype=sum_dtype((sources if sources.is_floating_point() else weight).dtype),
-        loops=loops,
-    )
-
-
-def relation_weights(layer: Any) -> Tensor:
-    weight: Tensor = layer.weight
-    if layer.num_bases is not None:
-        weight = (layer.comp @ weight.flatten(1)).unflatten(1, weight.shape[1:])
-    return weight
-
-
-def convolve(
-    sources: Tensor, weight: Tensor, pairs: Pairs, mean: bool, edge_weight: Tensor | None
+    root: Tensor | None,
+    bias: Tensor | None,
+    edge_scale: Tensor | None,
+    all_targets: Tensor | None,
+    *plan: Any,
 ) -> Tensor:
-    """The messages that each target gets."""
-    backend = requested_backend(None)
-    scale = pairs.edge_share if mean else None
-    if edge_weight is not None:
-        given = edge_weight.to(pairs.edge_share.dtype).index_select(0, pairs.edge_order)[:, None]
-        scale = given if scale is None else given * scale
-
-    if sources.is_floating_point():
-        sums = weighted_sum(sources, scale, pairs.far_to_pairs(), backend)
-        messages = multiply_pairs(sums, weight, pairs, backend)
+    """The layer's arithmetic. `targets` is None if they are the sources."""
+    pairs, (*by_part, source_ptr, source_pairs, source_order, shares) = Pairs(*plan[:10]), plan[10:]
+    sources, weight = arguments.autocast(sources, cast), arguments.autocast(weight, cast)
+    arguments.require_like(layer, "x", sources, weight, "the layer's weight")
+    if edge_scale is None:
+        into = CsrMatrix(pairs.pair_ptr, pairs.edge_source, pairs.inverse_degree if mean else None)
+        back = None if source_ptr is None else CsrMatrix(source_ptr, source_pairs, shares)
+        sums = spmm(sources, into, back, backend, spare_outputs=spare)
     else:
-        messages = _look_up(sources, weight, pairs, scale)
-    return weighted_sum(messages, None, pairs.pairs_to_near(), backend)
-
-
-def multiply_pairs(rows: Tensor, weight: Tensor, pairs: Pairs, backend: str) -> Tensor:
-    """Each pair's row times its type's weight: `[types, K, N]`, or blocks `[types, B, K, N]`."""
-    dtype = arguments.autocast_dtype(rows)
-    rows, weight = arguments.autocast(rows, dtype), arguments.autocast(weight, dtype)
+        forwards = pairs.pair_ptr, pairs.edge_source, pairs.edge_pair
+        pattern = CsrPattern(*forwards, source_ptr, source_pairs, source_order)
+        sums = weighted_sum(sources, edge_scale, pattern, backend)
     if weight.dim() == 3:
-        return checked_product(rows, weight, pairs.type_ptr, None, backend)
-    types, blocks, k, n = weight.shape
-    ptr, order = pairs.by_type_and_part(blocks, types)
+        multiply = spare_product if spare else product
+        messages = multiply(sums, weight, None, pairs.type_ptr, None, backend)
+    else:
+        messages = multiply_parts(sums, weight, by_part[0], by_part[1], backend)
+    out = _to_targets(messages, pairs, backend, spare).to(out_dtype)
+    if root is None:
+        return out
+    targets = sources if targets is None else arguments.autocast(targets, cast)
+    root = arguments.autocast(root, cast).unsqueeze(0)
+    bias = None if bias is None else arguments.autocast(bias, cast).unsqueeze(0)
+    check_operands(Names(layer, "x", "root"), targets, root, bias)
+    own: Tensor = product(targets, root, bias, all_targets, None, backend)
+    return out + own.to(out_dtype)
+
+
+_prepared = Prepared("rgcn", _convolve)
+
+
+def _to_targets(messages: Tensor, pairs: Pairs, backend: str, spare: bool) -> Tensor:
+    into = CsrMatrix(pairs.target_ptr, pairs.target_pairs)
+    back = CsrMatrix(pairs.unit_ptr, pairs.pair_target)
+    return spmm(messages, into, back, backend, spare_inputs=spare)
+
+
+def multiply_parts(
+    rows: Tensor, weight: Tensor, ptr: Tensor, order: Tensor, backend: str
+) -> Tensor:
+    """Each pair's row times its type's block-diagonal weight, `[types, blocks, K, N]`."""
+    _, blocks, k, n = weight.shape
     parts = rows.view(rows.shape[0] * blocks, k)
-    out = checked_product(parts, weight.flatten(0, 1), ptr, order, backend)
+    out: Tensor = product(parts, weight.flatten(0, 1), None, ptr, order, backend)
     return out.view(rows.shape[0], blocks * n)
 
 
-def _look_up(ids: Tensor, weight: Tensor, pairs: Pairs, scale: Tensor | None) -> Tensor:
-    known = weight.shape[1]
-    ids = torch.where((ids < 0) & (ids >= -known), ids.long() + known, ids)  # as indexing does
-    whole = one_segment(ids.shape[0], ids.device)
-    check_index(ids, whole, known, "RGCNConv:x")  # for its message; the sum checks again
-    ids = ids[pairs.edge_far]
-    rows = ids + known * pairs.pair_type[pairs.edge_pair]
-    # An id that is out of range must not pass for one of the next relation.
-    rows = torch.where((ids < 0) | (ids >= known), -1, rows)
-    return segment_sum(
-        weight.flatten(0, 1), pairs.pair_ptr, rows, None if scale is None else scale[:, 0]
-    )
+def convolve(
+    layer: str,
+    plan: GraphPlan,
+    features: tuple[Tensor, Tensor | None],
+    parameters: tuple[Tensor, Tensor | None, Tensor | None],
+    edge_weight: Tensor | None,
+    mean: bool,
+    out_dtype: torch.dtype,
+) -> Tensor:
+    """Each target's messages, plus `targets @ root + bias` if there is a root.
+
+    `features` are the sources and the targets, and `parameters` the weight, the root and the bias.
+    """
+    (sources, targets), (weight, root, bias) = features, parameters
+    options = layer, requested_backend(None), arguments.autocast_dtype(sources)
+
+    def run(part: GraphPlan, root: Tensor | None, dtype: torch.dtype) -> Tensor:
+        back: tuple[Any, ...] = None, None, None, None
+        if needs_transpose(sources):
+            csc = part.by_source()
+            back = csc.ptr, csc.index, csc.order, csc.values if mean else None
+        by_part = part.by_type_and_part(weight.shape[1]) if weight.dim() == 4 else (None, None)
+        own = (None, None) if root is None else (root, bias)
+        scale = None if edge_weight is None else _edge_scale(part.pairs, edge_weight, mean)
+        whole = None if root is None else plan.all_targets()
+        operands = [sources, targets, weight, *own, scale, whole, *part.pairs, *by_part, *back]
+        # Spare rows hold anything, which block-diagonal weights would take into their gradient.
+        spare = part.counts is not None and weight.dim() == 3
+        out: Tensor = _prepared((*options, dtype, mean, spare), operands)
+        return out
+
+    first, *rest = _blocks(plan, sources, weight)
+    if not rest:
+        return run(first, root, out_dtype)
+    out = run(first, root, sum_dtype(out_dtype))
+    for block in rest:
+        out += run(block, None, out.dtype)
+    return out.to(out_dtype)
+
+
+def needs_transpose(sources: Tensor) -> bool:
+    return sources.requires_grad and torch.is_grad_enabled()
+
+
+def _blocks(plan: GraphPlan, sources: Tensor, weight: Tensor) -> list[GraphPlan]:
+    """The plan, cut so that the rows of the pairs take little more memory than PyG's own code."""
+    if not plan.has_values():
+        return [plan]
+    pairs, k = plan.pairs.pair_target.shape[0], sources.shape[1]
+    width = k + weight.shape[-1] * (weight.shape[1] if weight.dim() == 4 else 1)
+    length = max(plan.targets, _LEAST_BLOCK_BYTES // max(width * sources.element_size(), 1))
+    if pairs > length and torch.is_grad_enabled() and weight.requires_grad:
+        # PyG keeps a row for each relation and target, and we keep one for each pair.
+        unused = weight.shape[0] * plan.targets - pairs
+        length += unused * k // max(width - k, 1)
+    return plan.in_blocks(length) if pairs > length else [plan]
+
+
+def _edge_scale(pairs: Pairs, edge_weight: Tensor, mean: bool) -> Tensor:
+    given = edge_weight.to(pairs.inverse_degree.dtype).index_select(0, pairs.edge_order)[:, None]
+    return given * pairs.inverse_degree if mean else given
+
+
+def look_up(
+    plan: GraphPlan, rows: Tensor, weight: Tensor, edge_weight: Tensor | None, mean: bool
+) -> Tensor:
+    """The messages of a featureless layer: each sorted edge names a row of all the weights."""
+    pairs = plan.pairs
+    scale = pairs.inverse_degree if mean else None
+    if edge_weight is not None:
+        scale = _edge_scale(pairs, edge_weight, mean)
+    column = None if scale is None else scale[:, 0]
+    messages = segment_sum(weight.flatten(0, 1), pairs.pair_ptr, rows, column)
+    return _to_targets(messages, pairs, requested_backend(None), False)

@@ -9,16 +9,17 @@ from typing import Any, Optional, Union
 import torch
 import torch_geometric
 from torch import Tensor
-from torch._jit_internal import is_scripting
-from torch.jit._trace import is_tracing
 from torch_geometric.nn import MeanAggregation, MessagePassing, SumAggregation
 from torch_geometric.typing import Adj
 
+from opsdispatch._compat.layers import prepare_rgcn_for_scripting
+from opsdispatch._compat.modes import is_scripting, is_tracing
 from opsdispatch.core.arguments import autocast_dtype
-from opsdispatch.core.operator import has_values
-from opsdispatch.dispatch import requested_backend
 from opsdispatch.nn import fast_path, relational
-from opsdispatch.ops.convolution import Convolution, can_fuse
+from opsdispatch.plans.checks import check_index, one_segment
+from opsdispatch.plans.graph import GraphPlan, find_plan
+from opsdispatch.plans.pairs import Graph
+from opsdispatch.plugin import sum_dtype
 
 _PygConv, _PygFastConv = torch_geometric.nn.RGCNConv, torch_geometric.nn.FastRGCNConv
 
@@ -52,6 +53,15 @@ class RGCNConv(_PygConv):  # type: ignore[misc, valid-type]
         edge_type: Tensor | None = None,
         edge_weight: Tensor | None = None,
     ) -> Tensor:
+        """Returns `[targets, out_channels]`: `x @ root + bias` plus each relation's aggregation.
+
+        Args:
+            x: features `[nodes, in_channels]`, node ids, None for all ids, or a pair of such for
+                the sources and the targets.
+            edge_index: `[2, E]`.
+            edge_type: `[E]`, each edge's relation.
+            edge_weight: `[E]`, a factor for each edge's message.
+        """
         if is_scripting():
             assert edge_weight is None, "edge_weight is not available in TorchScript"
             out: Tensor = self._pyg_forward(x, edge_index, edge_type)
@@ -59,8 +69,7 @@ class RGCNConv(_PygConv):  # type: ignore[misc, valid-type]
         return _forward(self, _PygConv, x, edge_index, edge_type, edge_weight)
 
     def __prepare_scriptable__(self) -> "RGCNConv":
-        # PyG's forward scripts only once a call has set this, and a fused call does not.
-        self.__dict__.setdefault("_use_segment_matmul_heuristic_output", False)
+        prepare_rgcn_for_scripting(self)
         return self
 
 
@@ -105,30 +114,81 @@ def _forward(
             result: Tensor = layer._pyg_forward(x, edge_index, edge_type)
         return result
 
-    if pyg_class is _PygFastConv and not sources.is_floating_point():
-        sources = torch.arange(sources.shape[0], device=sources.device)  # it ignores the ids
     edges = fast_path.unwrapped(edge_index), fast_path.unwrapped(edge_type)
-    weight, root, bias = relational.relation_weights(layer), layer.root, layer.bias
-    # PyG's RGCNConv sums into zeros of the default dtype.
-    floor = torch.get_default_dtype() if pyg_class is _PygConv else weight.dtype
-    operands = sources, weight, root, bias
-    is_plain = edge_weight is None and sources is targets
-    fuses = is_plain and floor.itemsize <= weight.dtype.itemsize and can_fuse(*operands)
-    fuses = fuses and has_values(edges[0])
-    pairs = relational.plan(layer, sources, targets.shape[0], weight, *edges, loops=fuses)
-    if fuses:
-        fused: Tensor = Convolution.apply(*operands, pairs, mean, requested_backend(None))
-        return fused
+    return _fused(layer, pyg_class, sources, targets, edges, edge_weight, mean)
 
-    out = relational.convolve(sources, weight, pairs, mean, edge_weight)
-    if pyg_class is _PygConv:
-        out = out.to(torch.promote_types(out.dtype, floor))
-    elif mean and autocast_dtype(out) is not None:
-        # It divides by the counts, which autocast does in float32 on some devices.
-        out = out.to(out.new_empty(0).reciprocal().dtype)
+
+def _fused(
+    layer: Any,
+    pyg_class: Any,
+    sources: Tensor,
+    targets: Tensor,
+    edges: tuple[Tensor, Tensor],
+    edge_weight: Tensor | None,
+    mean: bool,
+) -> Tensor:
+    name, weight, root, bias = type(layer).__name__, layer.weight, layer.root, layer.bias
+    if layer.num_bases is not None:
+        weight = (layer.comp @ weight.flatten(1)).unflatten(1, weight.shape[1:])
+    has_features, is_reversed = sources.is_floating_point(), layer.flow != "source_to_target"
+    counts = sources.shape[0], targets.shape[0]
+    spans = 0, counts[is_reversed], 0, counts[not is_reversed]
+    dtype = (sources if has_features else weight).dtype
+    graph = Graph(layer.num_relations, *counts, spans, is_reversed, sum_dtype(dtype))
+    plan = find_plan(name, [edges[0]], edges[1], graph, relational.needs_transpose(sources))
+
+    if has_features and dtype != torch.float64:
+        dtype = autocast_dtype(sources) or dtype
+    dtype = _dtype_of_messages(pyg_class, dtype, mean, sources)
+    if not has_features:
+        if pyg_class is _PygFastConv:
+            rows = _rows_by_node(name, plan, edges[0][int(is_reversed)], edges[1], weight)
+        else:
+            rows = _rows_by_id(name, plan, sources, weight.shape[1])
+        out = relational.look_up(plan, rows, weight, edge_weight, mean).to(dtype)
+    else:
+        own: tuple[Tensor | None, Tensor | None] = None, None
+        if root is not None and targets.dim() == 2:
+            own, root, bias = (root, bias), None, None
+            dtype = dtype if own[1] is None else torch.promote_types(dtype, own[1].dtype)
+        features = sources, None if targets is sources else targets
+        out = relational.convolve(name, plan, features, (weight, *own), edge_weight, mean, dtype)
     if root is not None:
-        out = out + (targets @ root if targets.is_floating_point() else root[targets])
-    return out if bias is None else out + bias
+        out = out + (targets @ root if has_features else root[targets])
+    return plan.spoil_if_faulty(out if bias is None else out + bias)
+
+
+def _dtype_of_messages(pyg_class: Any, dtype: torch.dtype, mean: bool, like: Tensor) -> torch.dtype:
+    """What PyG's aggregation makes of messages of this dtype."""
+    if pyg_class is _PygConv:  # it sums into zeros of the default dtype
+        default = torch.get_default_dtype()
+        return dtype if dtype == default else torch.promote_types(dtype, default)
+    if mean and autocast_dtype(like) is not None:
+        # It divides by the counts, which autocast does in float32 on some devices.
+        return like.new_empty(0, dtype=dtype).reciprocal().dtype
+    return dtype
+
+
+def _rows_by_id(name: str, plan: GraphPlan, ids: Tensor, known: int) -> Tensor:
+    """For each sorted edge, its source's row among the weights of all relations."""
+    ids = torch.where((ids < 0) & (ids >= -known), ids.long() + known, ids)  # as indexing does
+    check_index(ids, one_segment(ids.shape[0], ids), known, f"{name}:x")  # for its message
+    ids = ids[plan.pairs.edge_source]
+    rows = ids + known * plan.pair_types()[plan.pairs.edge_pair]
+    # An id that is out of range must not pass for one of the next relation.
+    return torch.where((ids < 0) | (ids >= known), -1, rows)
+
+
+def _rows_by_node(
+    name: str, plan: GraphPlan, sources: Tensor, edge_type: Tensor, weight: Tensor
+) -> Tensor:
+    """The same for `FastRGCNConv`, which ignores the ids and goes by each source's number."""
+    relations, known, _ = weight.shape
+    rows = edge_type.long() * known + sources
+    if plan.sources > known:  # for its message
+        label = f"{name}:(edge_type * in_channels + source)"
+        check_index(rows, one_segment(rows.shape[0], rows), relations * known, label)
+    return rows[plan.pairs.edge_order]
 
 
 def _check(layer: Any, edge_index: Any, edge_type: Any, edge_weight: Any) -> None:

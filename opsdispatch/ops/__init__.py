@@ -6,12 +6,16 @@ from opsdispatch.ops import matmul, sparse
 from opsdispatch.ops.delta import gated_delta_scan
 from opsdispatch.ops.matmul import grouped_matmul, segment_matmul, typed_matmul
 from opsdispatch.ops.scan import linear_scan, scan
-from opsdispatch.ops.sparse import segment_sum
-from opsdispatch.plans import segments
+from opsdispatch.ops.sparse import edge_dot, edge_sum, segment_sum
+from opsdispatch.plans import segments, stored  # noqa: F401 (the second registers an operator)
+from opsdispatch.plans.edges import Edges
 from opsdispatch.plans.segments import Segments
 
 __all__ = [
+    "Edges",
     "Segments",
+    "edge_dot",
+    "edge_sum",
     "gated_delta_scan",
     "grouped_matmul",
     "linear_scan",

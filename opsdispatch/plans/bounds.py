@@ -10,76 +10,92 @@ import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from opsdispatch import environment
+from opsdispatch._compat.tensors import has_context
+from opsdispatch.core import recording
+from opsdispatch.core.settings import bounds_mode
+from opsdispatch.dispatch import Choice
 from opsdispatch.plugin import Fault
 
-_MODES = ("raise", "strict", "warn")
 _RECORD_LENGTH = 5
 _MAX_SITES = 4096
 _PACKAGE = Path(__file__).parents[1]
 _OWN_FOLDERS = [_PACKAGE / name for name in ("core", "plans", "ops", "nn")]
 _LIBRARIES = tuple(f"{path}{os.sep}" for path in (*_OWN_FOLDERS, Path(torch.__file__).parent))
 
-_from_environment = environment.reader("OPSDISPATCH_BOUNDS_CHECK")
+
+def begin_call() -> None:
+    """The first step of every public function."""
+    if not torch.compiler.is_compiling():
+        report_pending()
 
 
-def mode() -> str:
-    """The value of OPSDISPATCH_BOUNDS_CHECK."""
-    given = _from_environment()
-    if not given:
-        return "raise"
-    chosen = given.strip().lower() or "raise"
-    if chosen not in _MODES:
-        raise ValueError(f"OPSDISPATCH_BOUNDS_CHECK must be {', '.join(_MODES)}; got '{given}'")
-    return chosen
+def launch_checked(choice: Choice, label: str, *args: Any, follows_check: bool = False) -> None:
+    """Adds the call `run(*args, fault, site)` to the program. `args[0]` is a buffer.
 
-
-def run_checked(
-    run: Callable[..., None], label: str, *args: Tensor | int, follows_check: bool = False
-) -> None:
-    """Calls `run(*args, fault, site)`. `label` is `function:argument`; `args[0]` is a tensor.
+    `label` is `function:argument`. A kernel that checks several arguments has them all there,
+    between bars, and reports the position times their number, plus the argument's place.
 
     A check that follows another of the same call leaves that one's fault for the next call.
     """
+    mode = bounds_mode()
+    if args[0].is_cuda and mode != "strict":
+        mailbox = _mailbox or _open_mailbox()
+        site = recording.current().ask_first(_site, mailbox, label, mode == "warn", follows_check)
+        recording.launch(choice, *args, mailbox.tensor, site)
+    else:
+        recording.on_tensors(check_now, choice.run, label, follows_check, *args)
+
+
+def _site(mailbox: "_Mailbox", label: str, warn: bool, follows_check: bool) -> int:
     if not follows_check:
         report_pending()
-    chosen, first = mode(), args[0]
-    assert isinstance(first, Tensor)
-    if first.is_cuda and chosen != "strict":
-        mailbox = _mailbox or _open_mailbox()
-        run(*args, mailbox.tensor, mailbox.site_of(label, warn=chosen == "warn"))
-        return
-    fault = first.new_zeros(_RECORD_LENGTH, dtype=torch.int64)
+    return mailbox.site_of(label, warn)
+
+
+def check_now(run: Callable[..., None], label: str, follows_check: bool, *args: Any) -> None:
+    """Calls `run(*args, fault, site)`, and waits for the device to learn what it found."""
+    if not follows_check:
+        report_pending()
+    fault = args[0].new_zeros(_RECORD_LENGTH, dtype=torch.int64)
     run(*args, fault, 1)
     record = fault.tolist()
     if record[0]:
-        _complain(_describe(label, record), warn=chosen == "warn")
+        _complain(_describe(label, record), bounds_mode() == "warn", _outcome(label))
+
+
+def label_for(label: str, given: Tensor) -> str:
+    """Kernels see a uint64 as an int64, so a message must know to read it back."""
+    return f"{label}:unsigned" if given.dtype == torch.uint64 else label
 
 
 def report_pending() -> None:
-    """Raises or warns of a fault that a GPU has found since the last call."""
+    """A GPU finds a bad index asynchronously, so a later call raises the error, or warns."""
     if _mailbox is not None and _mailbox.record[0] > 0 and (found := _mailbox.take()):
         _complain(*found)
 
 
-def report_range(label: str, position: int, value: int, bound: int, outcome: str) -> None:
-    """Raises or warns of an entry that the host has found to be out of range."""
-    message = _describe(label, [0, Fault.RANGE, position, value, bound])
-    _complain(message, mode() == "warn", outcome)
+def _outcome(label: str) -> str:
+    is_of_layer = "|edge_type" in label
+    return "such edges are left out" if is_of_layer else "the affected rows are zero"
 
 
 def _describe(label: str, record: Sequence[int]) -> str:
-    function, argument = label.split(":")
+    function, names, *unsigned = label.split(":")
     _, kind, position, value, bound = record
-    entry = f"{argument}[{position}] is {value}"
+    position, place = divmod(position, names.count("|") + 1)
+    argument, has_wrapped = names.split("|")[place], unsigned and value < 0
+    entry = f"{argument}[{position}] is {value % 2**64 if unsigned else value}"
     if kind == Fault.RANGE:
         return f"{function}: {entry}, but must be at least 0 and less than {bound}"
     if kind == Fault.START:
         return f"{function}: {argument} must start at 0, but {entry}"
+    if has_wrapped:
+        return f"{function}: {entry}, which is more than any number of rows"
     if kind == Fault.END:
         return f"{function}: {argument} must end at the number of rows, {bound}, but {entry}"
     if argument == "sizes":  # checked as their running sum
@@ -87,7 +103,7 @@ def _describe(label: str, record: Sequence[int]) -> str:
     return f"{function}: {argument} must never fall, but {entry} after {bound}"
 
 
-def _complain(message: str, warn: bool, outcome: str = "the affected rows are zero") -> None:
+def _complain(message: str, warn: bool, outcome: str) -> None:
     if not warn:
         raise ValueError(message)
     _, depth = _user_frame()
@@ -125,7 +141,7 @@ class _Mailbox:
                 site = label, warn, "an unknown line", 0
             return self._sites.setdefault(site, len(self._sites) + 1)
 
-    def take(self) -> tuple[str, bool] | None:
+    def take(self) -> tuple[str, bool, str] | None:
         with _lock:
             record = list(self.record)
             if record[0] <= 0:
@@ -134,7 +150,7 @@ class _Mailbox:
             label, warn, file, line = list(self._sites)[record[0] - 1]
         where = f"{file}:{line}" if line else file
         found = f"found on the GPU after the call at {where} had returned"
-        return f"{_describe(label, record)} ({found})", warn
+        return f"{_describe(label, record)} ({found})", warn, _outcome(label)
 
 
 _lock = threading.Lock()
@@ -154,7 +170,7 @@ def _print_unreported() -> None:
     if _mailbox is None:
         return
     for index in range(torch.cuda.device_count()):
-        if torch._C._cuda_hasPrimaryContext(index):  # type: ignore[attr-defined]
+        if has_context(index):
             with contextlib.suppress(RuntimeError):  # other code may have killed the context
                 torch.cuda.synchronize(index)
     if found := _mailbox.take():

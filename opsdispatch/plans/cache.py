@@ -1,68 +1,93 @@
-"""The plans of the last few graphs, each kept for as long as its tensors live.
+"""The plans of recent graphs, each kept for no longer than its tensors live.
 
 A tensor's identity and version only say which plan is worth comparing with. The contents decide,
 since NumPy and `.data` can write to a tensor without a trace.
 """
 
 import os
+import random
 import threading
 import weakref
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-_MAX_PLANS = 16
+from opsdispatch._compat.tensors import current_stream, version
+
+_MAX_BYTES = 512 << 20
+_LARGE_PLANS = 4  # so many of the largest plan fit, however large it is
+_ENTRY_BYTES = 32 << 10  # what a plan's tensors take even if they are empty
 
 
 class _Entry(NamedTuple):
     versions: list[int]
-    contents: Tensor
     plan: Any
+    size: int
     watchers: list[Any]
 
 
-_entries: dict[Hashable, _Entry] = {}
-_lock = threading.RLock()  # a tensor may die, and so take the lock, at any point
+class _Cache:
+    def __init__(self) -> None:
+        self.entries: dict[Hashable, _Entry] = {}
+        self.size = 0
+        self.lock = threading.RLock()  # a tensor may die, and so take the lock, at any point
+        self._random = random.Random(0)
+
+    def drop(self, slot: Hashable) -> None:
+        with self.lock:
+            if entry := self.entries.pop(slot, None):
+                self.size -= entry.size
+
+    def add(self, slot: Hashable, entry: _Entry) -> None:
+        """Others make room at random. Dropping the oldest would lose all of a cycle of graphs."""
+        with self.lock:
+            self.drop(slot)
+            if self.size + entry.size > _MAX_BYTES:
+                others = dict(self.entries)
+                largest = max([entry.size, *(each.size for each in others.values())])
+                room = max(_MAX_BYTES, _LARGE_PLANS * largest) - entry.size
+                victims = list(others)
+                while victims and self.size > room:
+                    self.drop(victims.pop(self._random.randrange(len(victims))))
+            self.entries[slot] = entry
+            self.size += entry.size
+
+
+_cache = _Cache()
 
 
 def _slot(tensors: Sequence[Tensor], key: Hashable) -> Hashable:
-    first = tensors[0]
+    device = tensors[0].device
     # Another stream could read a plan before it is whole.
-    stream = torch._C._cuda_getCurrentRawStream(first.device.index) if first.is_cuda else None
-    return *map(id, tensors), first.device, stream, key
+    stream = current_stream(device.index) if tensors[0].is_cuda else None
+    return *map(id, tensors), device, stream, key
 
 
-def _versions(tensors: Sequence[Tensor]) -> list[int]:
-    return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
-
-
-def find(tensors: Sequence[Tensor], key: Hashable) -> tuple[Tensor, Any] | None:
-    """What these tensors held, which the caller must compare, and the plan that was made of it."""
+def find(tensors: Sequence[Tensor], key: Hashable) -> Any:
+    """What was kept for these tensors, or None. The caller must compare their contents."""
     slot = _slot(tensors, key)
-    with _lock:
-        entry = _entries.pop(slot, None)
-        if entry is None or entry.versions != _versions(tensors):
-            return None
-        _entries[slot] = entry  # now the most recent
-    return entry.contents, entry.plan
+    entry = _cache.entries.get(slot)
+    if entry is not None and entry.versions == list(map(version, tensors)):
+        return entry.plan
+    _cache.drop(slot)
+    return None
 
 
-def keep(tensors: Sequence[Tensor], key: Hashable, contents: Tensor, plan: Any) -> None:
-    slot, entries, lock = _slot(tensors, key), _entries, _lock
+def forget(tensors: Sequence[Tensor], key: Hashable) -> None:
+    _cache.drop(_slot(tensors, key))
 
-    def forget(_: object) -> None:
-        with lock:
-            entries.pop(slot, None)
 
-    watchers = [weakref.ref(tensor, forget) for tensor in tensors]
-    with lock:
-        entries[slot] = _Entry(_versions(tensors), contents, plan, watchers)
-        for oldest in list(entries)[:-_MAX_PLANS]:
-            entries.pop(oldest, None)
+def keep(tensors: Sequence[Tensor], key: Hashable, plan: Any, size: int) -> None:
+    slot, drop = _slot(tensors, key), _cache.drop
+    watchers = [weakref.ref(tensor, lambda _: drop(slot)) for tensor in tensors]
+    _cache.add(slot, _Entry(list(map(version, tensors)), plan, size + _ENTRY_BYTES, watchers))
+
+
+def _renew_lock() -> None:
+    """The thread that held it does not exist in a forked child."""
+    _cache.lock = threading.RLock()
 
 
 if hasattr(os, "register_at_fork"):
-    # In place, since the watchers hold this very lock.
-    os.register_at_fork(after_in_child=_lock._at_fork_reinit)  # type: ignore[attr-defined]
+    os.register_at_fork(after_in_child=_renew_lock)

@@ -1,16 +1,22 @@
-"""The operators that build plans. Whatever comes in, what comes out is safe to give a kernel."""
+"""Checking offsets and indices. Whatever comes in, what comes out is safe to give a kernel."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from opsdispatch.core.operator import define, is_plain, is_recording
-from opsdispatch.dispatch import select
+from opsdispatch._compat.modes import is_traced
+from opsdispatch.core import recording
+from opsdispatch.core.buffers import Buffer
+from opsdispatch.core.primitive import Primitive
+from opsdispatch.dispatch import Choice, select
 from opsdispatch.dispatch.request import AUTO
 from opsdispatch.plans import bounds
 
 ANY_ROWS = -1
+
+_INLINE_BYTES = 1 << 16  # CUDA sends a copy up to this size along with its commands
 
 # A captured copy reads its source again at every replay, and torch does not say when a graph dies.
 # So this has no bound, but it grows only during a capture.
@@ -18,12 +24,39 @@ _held_for_graphs: list[Tensor] = []
 
 
 def as_int64(vector: Tensor) -> Tensor:
-    return (vector if vector.dtype == torch.int64 else vector.long()).contiguous()
+    return vector.long().contiguous()
 
 
-def one_segment(rows: int, device: torch.device) -> Tensor:
-    """The offsets `[0, rows]`, made on the device."""
-    if is_recording() or rows == 0:
+def is_capturing(tensor: Tensor) -> bool:
+    """Whether work on the tensor's device now goes into a CUDA graph."""
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def fit_for_training() -> AbstractContextManager[object]:
+    """A plan outlives an evaluation, and autograd cannot save what inference mode has made."""
+    if not is_traced() and torch.is_inference_mode_enabled():
+        return torch.inference_mode(False)
+    return nullcontext()
+
+
+def sent_to_host(count: Tensor) -> Tensor:
+    """A copy of a count on a GPU, which arrives in its own time and is -1 until then."""
+    copy = torch.full((), -1, dtype=torch.int64, device="cpu", pin_memory=True)
+    return copy.copy_(count, non_blocking=True)
+
+
+def one_segment(rows: Any, like: Any) -> Tensor:
+    """The offsets `[0, rows]`, made on the device of `like`."""
+    if type(like) is Buffer:
+        ptr: Tensor = like.recording.compute(
+            like.new_empty(2, dtype=torch.int64), _offsets_of_one, rows, like.device
+        )
+        return ptr
+    return _offsets_of_one(rows, like.device)
+
+
+def _offsets_of_one(rows: int, device: torch.device) -> Tensor:
+    if is_traced() or rows == 0:
         return torch.arange(2, device=device) * rows
     return torch.arange(0, 2 * rows, rows, device=device)  # one kernel less
 
@@ -34,28 +67,23 @@ def segments_at(ptr: Tensor, positions: Tensor) -> Tensor:
     return torch.searchsorted(ptr, positions, right=True) - 1
 
 
-def require_plan_tensors(inputs: Tensor, *vectors: Tensor | None) -> None:
-    """A pytree map or a traced program can hand over a plan that no kernel could read."""
+def require_plan_tensors(inputs: Tensor, *vectors: Tensor | None, is_index: bool = False) -> None:
+    """A traced program can hand over a plan that no kernel could read. An index may be int32."""
     device = inputs.device
     for vector in vectors:
         if vector is None:
             continue
-        if vector.dtype != torch.int64 or vector.device != device or not vector.is_contiguous():
+        is_integer = vector.dtype == torch.int64 or (is_index and vector.dtype == torch.int32)
+        if not (is_integer and vector.device == device and vector.is_contiguous()):
             raise TypeError(
                 f"a plan must hold contiguous int64 tensors on {device}, "
                 f"got {vector.dtype} with strides {list(vector.stride())} on {vector.device}"
             )
 
 
-def is_plain_vector(value: Any, length: int, device: torch.device) -> bool:
-    """Whether a plan's kernel could take it as it is."""
-    return (
-        is_plain(value)
-        and value.dtype is torch.int64
-        and value.shape == (length,)
-        and value.device == device
-        and value.is_contiguous()
-    )
+def select_for_plan(op: str, like: Tensor, rows: int, segments: int, *flags: str) -> Choice:
+    """No request binds the building of a plan."""
+    return select(AUTO, op, like, 0, 0, rows, segments, flags)
 
 
 def _checked_ptr_shape(ptr: Tensor, rows: int, label: str) -> Tensor:
@@ -63,10 +91,9 @@ def _checked_ptr_shape(ptr: Tensor, rows: int, label: str) -> Tensor:
 
 
 def _check_ptr(ptr: Tensor, rows: int, label: str) -> Tensor:
-    ptr = as_int64(ptr)
-    out = torch.empty_like(ptr)
-    choice = select(AUTO, "check_ptr", ptr, 0, 0, 0, ptr.shape[0] - 1)
-    bounds.run_checked(choice.run, label, out, ptr, rows)
+    out = _checked_ptr_shape(ptr, rows, label)
+    choice = select_for_plan("check_ptr", out, 0, ptr.shape[0] - 1)
+    bounds.launch_checked(choice, bounds.label_for(label, ptr), out, as_int64(ptr), rows)
     return out
 
 
@@ -75,11 +102,11 @@ def _checked_index_shapes(index: Tensor, ptr: Tensor, *_: object) -> tuple[Tenso
 
 
 def _check_index(index: Tensor, ptr: Tensor, rows: int, label: str) -> tuple[Tensor, Tensor]:
-    index = as_int64(index)
     require_plan_tensors(index, ptr)
     out, spoiled = _checked_index_shapes(index, ptr)
-    choice = select(AUTO, "check_index", index, 0, 0, index.shape[0], spoiled.shape[0])
-    bounds.run_checked(choice.run, label, out, spoiled, index, ptr, rows, follows_check=True)
+    choice = select_for_plan("check_index", out, index.shape[0], spoiled.shape[0])
+    args = out, spoiled, as_int64(index), ptr, rows
+    bounds.launch_checked(choice, bounds.label_for(label, index), *args, follows_check=True)
     return out, spoiled
 
 
@@ -89,15 +116,13 @@ def _groups_shape(keys: Tensor, count: int, label: str) -> tuple[Tensor, Tensor]
 
 
 def _group_by_key(keys: Tensor, count: int, label: str) -> tuple[Tensor, Tensor]:
-    keys = as_int64(keys)
     ptr, order = _groups_shape(keys, count, label)
-    choice = select(AUTO, "group_by_key", keys, 0, 0, keys.shape[0], count)
-    bounds.run_checked(choice.run, label, ptr, order, keys)
+    choice = select_for_plan("group_by_key", ptr, keys.shape[0], count)
+    bounds.launch_checked(choice, bounds.label_for(label, keys), ptr, order, as_int64(keys))
     return ptr, order
 
 
-def _upload(vector: Tensor, where: str) -> Tensor:
-    device = torch.device(where)
+def _copy_to(vector: Tensor, device: torch.device) -> Tensor:
     if device.type != "cuda":
         return vector.to(device)
     capturing = torch.cuda.is_current_stream_capturing()
@@ -106,32 +131,41 @@ def _upload(vector: Tensor, where: str) -> Tensor:
             f"while a CUDA graph is captured, torch {torch.__version__} needs offsets, types and "
             f"indices to be on {device}, not on the host"
         )
-    # A copy from pageable memory would wait for the GPU.
-    pinned = torch.empty_like(vector, pin_memory=True).copy_(vector)
+    # A large copy from pageable memory would wait for the GPU. One from the caller's own pinned
+    # memory would be read after the call, when it may have changed.
+    if capturing or vector.nbytes > _INLINE_BYTES or vector.is_pinned():
+        vector = torch.empty_like(vector, pin_memory=True).copy_(vector)
     if capturing:
-        _held_for_graphs.append(pinned)
-    return pinned.to(device, non_blocking=True)
+        _held_for_graphs.append(vector)
+    return vector.to(device, non_blocking=True)
 
 
-check_ptr = define(
+def _uploaded_shape(vector: Any, device: str) -> Any:
+    if type(vector) is Buffer:
+        return vector.recording.allocate(vector.shape, vector.dtype, torch.device(device))
+    return vector.new_empty(vector.shape, device=device)
+
+
+def _upload(vector: Tensor, device: str) -> Any:
+    out = _uploaded_shape(vector, device)
+    return recording.current().compute(out, _copy_to, vector.contiguous(), out.device)
+
+
+check_ptr = Primitive(
     "check_ptr(Tensor ptr, SymInt rows, str label) -> Tensor", _check_ptr, _checked_ptr_shape
 )
-check_index = define(
+check_index = Primitive(
     "check_index(Tensor index, Tensor ptr, SymInt rows, str label) -> (Tensor, Tensor)",
     _check_index,
     _checked_index_shapes,
 )
-group_by_key = define(
+group_by_key = Primitive(
     "group_by_key(Tensor keys, SymInt count, str label) -> (Tensor, Tensor)",
     _group_by_key,
     _groups_shape,
 )
-upload = define(
-    # As a string, since `torch.jit.trace` cannot record a device.
-    "upload(Tensor vector, str device) -> Tensor",
-    _upload,
-    lambda vector, device: torch.empty_like(vector, device=device),
-)
+# The device is a string, since `torch.jit.trace` cannot record a device.
+upload = Primitive("upload(Tensor vector, str device) -> Tensor", _upload, _uploaded_shape)
 
 
 def on_device(vector: Tensor, device: torch.device) -> Tensor:

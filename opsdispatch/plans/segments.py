@@ -1,23 +1,27 @@
 """`Segments`: which rows belong to which segment."""
 
 import operator
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.jit._trace import is_tracing
-from torch.utils import _pytree as pytree
 
-from opsdispatch.core.arguments import Integers, begin_call, integer_vector, require_reachable
-from opsdispatch.core.operator import has_values, is_recording
+from opsdispatch._compat.autograd import register_pytree
+from opsdispatch._compat.modes import has_values, is_traced, is_tracing
+from opsdispatch._compat.tensors import version
+from opsdispatch.core.arguments import Integers, integer_vector, require_reachable
+from opsdispatch.plans.bounds import begin_call
 from opsdispatch.plans.checks import (
     ANY_ROWS,
+    check_index,
     check_ptr,
+    fit_for_training,
     group_by_key,
-    is_plain_vector,
+    is_capturing,
     on_device,
     one_segment,
+    require_plan_tensors,
+    sent_to_host,
 )
 
 
@@ -27,15 +31,18 @@ class Segments:
     It is immutable and owns its tensors: later writes to what it was built from do not reach it.
     """
 
-    __slots__ = ("_end", "_fits", "_order", "_ptr")
+    __slots__ = ("_end", "_order", "_ptr", "_versions")
 
-    def __init__(self, *, _ptr: Tensor, _order: Tensor | None = None, _end: Any = None) -> None:
+    def __init__(
+        self, *, _ptr: Tensor, _order: Tensor | None = None, _end: Any = None, _checked: bool = True
+    ) -> None:
         """Private: use `from_ptr`, `from_sizes` or `from_types`."""
         self._ptr = _ptr
         self._order = _order
         self._end = _end
-        # The rows, segments and device of the last product that could take it as it is.
-        self._fits: tuple[int, int, torch.device] | None = None
+        """`ptr[-1]` as a number, or on its way from a GPU, or None."""
+        # A pytree map gets the tensors themselves, and may replace them or write to them.
+        self._versions = self._present_versions() if _checked else None
 
     @staticmethod
     def from_ptr(ptr: "Integers | Segments") -> "Segments":
@@ -66,7 +73,7 @@ class Segments:
             num_types = operator.index(num_types)
         if num_types < 0:
             raise ValueError(f"Segments.from_types: num_types must be 0 or more, got {num_types}")
-        with _fit_for_training():
+        with fit_for_training():
             ptr, order = group_by_key(type_vec, num_types, "Segments.from_types:type_vec")
         return Segments(_ptr=ptr, _order=order)
 
@@ -82,9 +89,11 @@ class Segments:
 
     def to(self, device: torch.device | str | int) -> "Segments":
         """The same plan on another device, which saves a host plan its copy at every call."""
-        with _fit_for_training():
+        with fit_for_training():
             order = None if self._order is None else self._order.to(device)
-            return Segments(_ptr=self._ptr.to(device), _order=order, _end=self._end)
+            is_checked = self._is_checked()
+            end = self._end if is_checked else None
+            return Segments(_ptr=self._ptr.to(device), _order=order, _end=end, _checked=is_checked)
 
     def __repr__(self) -> str:
         order = "" if self._order is None else f", order={self._order}"
@@ -93,35 +102,52 @@ class Segments:
     def __reduce__(self) -> tuple[Any, ...]:
         return _unflatten, (_flatten(self)[0], None)
 
-    def _learns_that_it_fits(self, fit: tuple[int, int, torch.device]) -> bool:
-        rows, segments, device = fit
-        lengths = [(self._ptr, segments + 1)]
-        if self._order is not None:
-            lengths.append((self._order, rows))
-        elif not self._ends_at(rows):
-            return False
-        if not all(is_plain_vector(vector, length, device) for vector, length in lengths):
-            return False
-        self._fits = fit
-        return True
+    def _present_versions(self) -> tuple[int, ...]:
+        if is_traced():
+            return ()
+        return version(self._ptr), 0 if self._order is None else version(self._order)
 
-    def _ends_at(self, rows: int) -> bool:
-        """Whether it is known, without waiting for a GPU, that `ptr[-1] == rows`."""
-        if is_recording() or self._end is None:
-            return False
-        if type(self._end) is int:
-            return self._end == rows
-        if int(self._end) != rows:
-            return False
-        self._end = int(self._end)
-        return True
+    def _is_checked(self) -> bool:
+        """Whether the tensors are still the ones that were checked."""
+        if is_traced():  # an exported program will be given other tensors
+            return self._versions is not None and not torch.compiler.is_exporting()
+        return self._versions in (self._present_versions(), ())
+
+    def _known_end(self) -> int | None:
+        """`ptr[-1]`, if it is known without waiting for a GPU."""
+        if is_traced() or self._end is None or self._versions != (version(self._ptr), 0):
+            return None
+        if type(self._end) is not int:
+            if int(self._end) < 0:
+                return None
+            self._end = int(self._end)
+        return self._end
+
+    def _with_order(self, function: str) -> tuple[Tensor, Tensor]:
+        """The offsets and the order of a plan from types, checked again if that is needed."""
+        assert self._order is not None
+        if self._is_checked():
+            return self._ptr, self._order
+        with fit_for_training():
+            ptr, order = _check_order(function, self._ptr, self._order)
+        if has_values(ptr) and not is_capturing(ptr) and (ptr.is_cuda or ptr[-1] == len(order)):
+            self._ptr, self._order = ptr, order
+            self._versions = self._present_versions()
+        return ptr, order
 
 
-def _fit_for_training() -> AbstractContextManager[object]:
-    """A plan outlives an evaluation, and autograd cannot save what inference mode has made."""
-    if not is_recording() and torch.is_inference_mode_enabled():
-        return torch.inference_mode(False)
-    return nullcontext()
+def _check_order(function: str, ptr: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:
+    """Copies that are safe to index with. After any fault, all rows are leftover."""
+    for name, vector in ("ptr", ptr), ("order", order):
+        integer_vector(function, f"the {name} of the Segments", vector)
+    require_plan_tensors(ptr, ptr.contiguous(), order.contiguous())
+    rows = order.shape[0]
+    ptr, whole = check_ptr(_offsets(function, ptr), rows, f"{function}:ptr"), one_segment(rows, ptr)
+    order, is_outside = check_index(order, whole, rows, f"{function}:order")
+    repeats = torch.full_like(order, -1).scatter_add(0, order, torch.ones_like(order))
+    _, is_repeated = check_index(repeats, whole, 1, f"{function}:the order's repeats of row")
+    is_bad = is_outside | is_repeated
+    return ptr * ~is_bad, torch.where(is_bad, torch.arange(rows, device=ptr.device), order)
 
 
 def _offsets(function: str, ptr: Integers) -> Tensor:
@@ -132,39 +158,40 @@ def _offsets(function: str, ptr: Integers) -> Tensor:
 
 
 def _from_offsets(ptr: Tensor, label: str) -> Segments:
-    with _fit_for_training():
+    with fit_for_training():
         ptr = check_ptr(ptr, ANY_ROWS, label)
-    if not has_values(ptr):
+    if not has_values(ptr) or is_capturing(ptr):
         return Segments(_ptr=ptr)
-    if not ptr.is_cuda:
-        return Segments(_ptr=ptr, _end=int(ptr[-1]))
-    if torch.cuda.is_current_stream_capturing():
-        return Segments(_ptr=ptr)
-    # The row count arrives in its own time. Until it has, each call checks it on the GPU.
-    end = torch.full((), ANY_ROWS, dtype=torch.int64, device="cpu", pin_memory=True)
-    return Segments(_ptr=ptr, _end=end.copy_(ptr[-1], non_blocking=True))
+    # Until a GPU's row count has arrived, each call checks it there.
+    return Segments(_ptr=ptr, _end=sent_to_host(ptr[-1]) if ptr.is_cuda else int(ptr[-1]))
 
 
-def read_ptr(function: str, ptr: Integers | Segments | None, like: Tensor, rows: int) -> Tensor:
-    """A `ptr` argument as a tensor, with all checked that needs no look at its values."""
+def unpack_ptr(function: str, ptr: Integers | Segments | None) -> tuple[Tensor | None, int | None]:
+    """A `ptr` argument as a tensor, and its last entry if it has been checked already."""
+    if ptr is None or isinstance(ptr, Tensor):
+        return ptr, None
+    if not isinstance(ptr, Segments):
+        return integer_vector(function, "ptr", ptr), None
+    if ptr._order is not None:
+        raise ValueError(
+            f"{function}: ptr is a Segments built from types, which only typed_matmul takes"
+        )
+    return ptr._ptr, ptr._known_end()
+
+
+def read_ptr(function: str, ptr: Tensor | None, like: Tensor, rows: int) -> Tensor:
+    """What `unpack_ptr` gave, with all checked that needs no look at its values."""
     if ptr is None:
-        return one_segment(rows, like.device)
-    if isinstance(ptr, Segments):
-        if ptr._order is not None:
-            raise ValueError(
-                f"{function}: ptr is a Segments built from types, which only typed_matmul takes"
-            )
-        offsets = ptr._ptr
-    else:
-        offsets = _offsets(function, ptr)
-    require_reachable(function, "ptr", offsets, like.device)
-    return offsets
+        return one_segment(rows, like)
+    require_reachable(function, "ptr", _offsets(function, ptr), like.device)
+    return ptr
 
 
-def safe_ptr(label: str, given: object, offsets: Tensor, like: Tensor, rows: int) -> Tensor:
-    """What `read_ptr` made of `given`, checked against `rows` and on the device of `like`."""
-    if not (given is None or (isinstance(given, Segments) and given._ends_at(rows))):
-        offsets = check_ptr(offsets, rows, label)
+def safe_ptr(function: str, ptr: Tensor | None, end: int | None, like: Tensor, rows: int) -> Tensor:
+    """What `unpack_ptr` gave, checked against `rows` and on the device of `like`."""
+    offsets = read_ptr(function, ptr, like, rows)
+    if ptr is not None and (end is None or end != rows):
+        offsets = check_ptr(offsets, rows, f"{function}:ptr")
     return on_device(offsets, like.device)
 
 
@@ -172,20 +199,9 @@ def _flatten(segments: Segments) -> tuple[list[Tensor], None]:
     return [segments._ptr] + ([] if segments._order is None else [segments._order]), None
 
 
-def _flatten_with_keys(segments: Segments) -> tuple[list[tuple[Any, Tensor]], None]:
-    keys = map(pytree.GetAttrKey, ("_ptr", "_order"))
-    return list(zip(keys, _flatten(segments)[0], strict=False)), None
-
-
 def _unflatten(tensors: Any, context: None) -> Segments:
     ptr, *order = tensors
-    return Segments(_ptr=ptr, _order=order[0] if order else None)
+    return Segments(_ptr=ptr, _order=order[0] if order else None, _checked=False)
 
 
-pytree.register_pytree_node(
-    Segments,
-    _flatten,
-    _unflatten,
-    serialized_type_name="opsdispatch.Segments",
-    flatten_with_keys_fn=_flatten_with_keys,
-)
+register_pytree(Segments, ("_ptr", "_order"), _flatten, _unflatten)

@@ -1,7 +1,7 @@
 """Every primitive in plain torch: it runs anywhere, and in float64 it is the oracle."""
 
 from opsdispatch.plugin import API_VERSION, Backend, Device, Kernel, Run, hookimpl
-from opsdispatch.reference import delta, gather, plans, products, scans
+from opsdispatch.reference import delta, gather, graphs, plans, products, scans
 
 _RUNS: list[Run] = [
     products.segment_matmul,
@@ -14,6 +14,9 @@ _RUNS: list[Run] = [
     plans.check_ptr,
     plans.check_index,
     plans.group_by_key,
+    graphs.coo_to_csr,
+    graphs.group_pairs,
+    products.convert,
 ]
 
 
@@ -29,6 +32,7 @@ def opsdispatch_backends() -> list[Backend]:
                 Kernel(op=op, name="torch", build=scans.build, rank=0)
                 for op in ("scan", "linear_scan")
             ]
+            + [Kernel(op="check_edges", name="torch", build=graphs.build_check_edges, rank=0)]
             + [Kernel(op="chunk_states", name="torch", build=delta.build_chunk_states, rank=0)],
         )
     ]

@@ -6,7 +6,7 @@ from torch import Tensor
 from opsdispatch.plugin import Fault
 
 
-def _report(fault: Tensor, *record: int) -> None:
+def report(fault: Tensor, *record: int) -> None:
     if not fault[0]:
         fault.copy_(torch.tensor(record, dtype=torch.int64, device="cpu"))
 
@@ -23,7 +23,7 @@ def check_ptr(out: Tensor, ptr: Tensor, rows: int, fault: Tensor, site: int) -> 
         out.copy_(ptr)
         return
     out.zero_()
-    _report(fault, site, kind, position, int(ptr[position]), bound)
+    report(fault, site, kind, position, int(ptr[position]), bound)
 
 
 def check_index(
@@ -36,7 +36,7 @@ def check_index(
     else:
         spoiled.fill_(True)
     if len(bad):
-        _report(fault, site, Fault.RANGE, int(bad[0]), int(index[bad[0]]), rows)
+        report(fault, site, Fault.RANGE, int(bad[0]), int(index[bad[0]]), rows)
 
 
 def group_by_key(ptr: Tensor, order: Tensor, keys: Tensor, fault: Tensor, site: int) -> None:
@@ -47,4 +47,4 @@ def group_by_key(ptr: Tensor, order: Tensor, keys: Tensor, fault: Tensor, site: 
     grouped = int(ptr[-1])
     if grouped < len(keys):
         position = int(order[grouped])
-        _report(fault, site, Fault.RANGE, position, int(keys[position]), count)
+        report(fault, site, Fault.RANGE, position, int(keys[position]), count)

@@ -73,3 +73,12 @@ def grouped_outer(outs: Tensors, sums: Tensors | None, inputs: Tensors, grads: T
         out.copy_(_mm(inputs[group].T, grads[group]))
         if sums is not None:
             sums[group].copy_(widened(grads[group]).sum(0))
+
+
+def convert(out: Tensor, values: Tensor, addend: Tensor | None) -> None:
+    if addend is None:
+        out.copy_(values)
+    elif out.dtype == values.dtype:
+        torch.add(values, addend, out=out)
+    else:
+        out.copy_(widened(values) + addend)

@@ -14,7 +14,8 @@ from torch.testing import assert_close
 from opsdispatch import Segments, explain, segment_sum
 from opsdispatch.conformance.harness.judge import require_close
 from opsdispatch.conformance.oracles import products as oracle
-from opsdispatch.ops.sparse.products import Links, gathered_dot, weighted_sum
+from opsdispatch.ops.sparse.products import gathered_dot, weighted_sum
+from opsdispatch.plans.pattern import CsrPattern
 from opsdispatch.plugin import FLOAT_DTYPES, sum_dtype
 
 
@@ -161,7 +162,7 @@ def test_heads_have_their_own_weights(device):
     )
 
     def attend(queries, keys):
-        links = Links(ptr, index)
+        links = CsrPattern(ptr, index)
         return weighted_sum(keys, gathered_dot(queries, keys, 2, links, ""), links, "")
 
     gathered = keys[index].view(3, 2, 3)

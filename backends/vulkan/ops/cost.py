@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
+from opsdispatch._compat.tensors import has_amx
 from opsdispatch.backends.vulkan import tuning
 from opsdispatch.backends.vulkan.runtime import probe
 from opsdispatch.plugin import Device, Problem
@@ -28,7 +29,7 @@ def product_should_not(tier: str, problem: Problem, device: Device) -> Iterator[
     rows, segments = _TYPICAL * problem.rows, _TYPICAL * problem.segments
     flops = 2 * rows * k * n
     cpu = flops / (tuning.PRODUCT_FLOPS * threads**tuning.THREAD_POWER)
-    if problem.dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported():
+    if problem.dtype == torch.bfloat16 and has_amx():
         cpu /= tuning.AMX_GAIN
     moved = (rows * (k + n) + segments * k * n) * problem.dtype.itemsize
     yield from _unless_quicker(cpu, flops, moved, tier != "tiled", device)

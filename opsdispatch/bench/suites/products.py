@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from opsdispatch import Segments, segment_matmul, typed_matmul
+from opsdispatch._compat.tensors import grouped_mm
 from opsdispatch.bench.harness import backends, floors, rotation
 from opsdispatch.bench.harness.comparison import (
     INCLUDED,
@@ -25,7 +26,7 @@ from opsdispatch.bench.oracles import products as oracle
 from opsdispatch.bench.peers import products as peers
 from opsdispatch.bench.workloads.ragged import Precision, Workload
 from opsdispatch.dispatch import requested_backend
-from opsdispatch.ops.matmul import direct
+from opsdispatch.ops.matmul.ragged import outer
 
 Call = Callable[[], Tensor]
 
@@ -179,7 +180,7 @@ class Forward(Product):
     def _grouped_mm(self, ends: Tensor) -> Call:
         def call() -> Tensor:
             rows, weights, _ = self.draw()
-            return torch._grouped_mm(rows, weights, ends)
+            return grouped_mm(rows, weights, ends)
 
         return call
 
@@ -231,13 +232,11 @@ class WeightGradient(Product):
     def _call(self, plan: Segments, backend: str | None) -> Call:
         """The call that the backward pass makes."""
         draw, ptr, order, request = self.draw, plan.ptr, plan.order, requested_backend(backend)
-        weights = self.left.new_empty(self.workload.types, self.k, self.n)
-        with self.precision.applied():
-            product = direct.Product(self.left, weights, None, order is not None, request)
 
         def call() -> Tensor:
             rows, grads, _ = draw()
-            return product.outer(rows, grads, ptr, order)[0]
+            d_weights: Tensor = outer.prepared((False, request), [rows, grads, ptr, order])[0]
+            return d_weights
 
         return call
 
@@ -260,7 +259,7 @@ class WeightGradient(Product):
     def _grouped_mm(self, ends: Tensor) -> Call:
         def call() -> Tensor:
             _, grads, transposed = self.draw()
-            return torch._grouped_mm(transposed, grads, ends)
+            return grouped_mm(transposed, grads, ends)
 
         return call
 

@@ -5,9 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opsdispatch.core.operator import Args, Needs, add_terms, define
-from opsdispatch.dispatch import record, select
-from opsdispatch.ops.matmul.ragged import precision_flags
+from opsdispatch.core.operator import Args, Needs, add_terms
+from opsdispatch.core.primitive import Primitive
+from opsdispatch.core.recording import launch, show
+from opsdispatch.core.settings import precision_flags
+from opsdispatch.dispatch import select
 from opsdispatch.plugin import sum_dtype
 
 
@@ -33,15 +35,17 @@ def _run(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
     reads, writes, values, decay, extra, initial, ptr, reverse, backend = args
     chunks, heads, size, k = reads.shape
     options = {"reverse": reverse, "extra": extra is not None, "initial": initial is not None}
-    flags = f"chunk{size}", *filter(options.get, options), *precision_flags(values)
+    flags = f"chunk{int(size)}", *filter(options.get, options), *precision_flags(values)
     sizes = k, values.shape[3], chunks, ptr.shape[0] - 1
-    choice = record(select(backend, "chunk_states", values, *sizes, flags, heads))
+    choice = show(select(backend, "chunk_states", values, *sizes, flags, heads))
     outputs, operands = _shapes(*args), (reads, writes, values, decay, extra, ptr, initial)
-    choice.run(*outputs, *(None if each is None else each.contiguous() for each in operands))
+    launch(choice, *outputs, *(None if each is None else each.contiguous() for each in operands))
     return outputs
 
 
 class _Derivatives:
+    is_recordable = False
+
     def unused(self, needs_grad: Needs) -> list[int]:
         return []
 
@@ -73,7 +77,7 @@ class _Derivatives:
         return chunk_states(reads, writes, d_values, decay, d_extra, d_initial, *args[6:])
 
 
-chunk_states = define(
+chunk_states = Primitive(
     "chunk_states(Tensor reads, Tensor writes, Tensor values, Tensor decay, Tensor? extra, "
     "Tensor? initial, Tensor ptr, bool reverse, str backend) -> (Tensor, Tensor, Tensor)",
     _run,

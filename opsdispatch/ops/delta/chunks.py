@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from opsdispatch.core.operator import is_plain_eager
+from opsdispatch._compat.modes import is_plain_eager
 from opsdispatch.plans.checks import segments_at
 
 _WIDEST = torch.complex128

@@ -19,15 +19,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
-from torch.autograd import forward_ad
 from torch.nn.functional import pad
 
-from opsdispatch.core.operator import Args, Needs, define, is_plain_eager
+from opsdispatch._compat import modes
+from opsdispatch.core.operator import Args, Needs, Operator
+from opsdispatch.core.settings import bounds_mode
 from opsdispatch.ops.delta.chunk_states import chunk_states
 from opsdispatch.ops.delta.chunks import Chunks
-from opsdispatch.ops.delta.fused import fused_choice, fused_gradients
-from opsdispatch.plans import bounds
+from opsdispatch.ops.delta.fused import fused_gradients
 from opsdispatch.plugin import sum_dtype
 
 ARGUMENTS = (
@@ -35,11 +34,9 @@ ARGUMENTS = (
     "float? scale, str backend"
 )
 
-_without_autocast = torch._C._DisableAutocast
-
 
 def leftover_value() -> float:
-    return 0.0 if bounds.mode() == "warn" else math.nan
+    return 0.0 if bounds_mode() == "warn" else math.nan
 
 
 def actual_scale(scale: float | None, k: Tensor) -> float:
@@ -53,7 +50,7 @@ def operand_dtype(v: Tensor) -> torch.dtype:
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
     """Uses up `total`, which saves a copy, unless something is following the calls."""
-    if not torch.is_grad_enabled() and is_plain_eager(total, left, right):
+    if not torch.is_grad_enabled() and modes.is_plain_eager(total, left, right):
         return total.baddbmm_(left, right)
     return torch.baddbmm(total, left, right)
 
@@ -205,11 +202,10 @@ def _gradients(args: Args, needs_grad: Needs, d_out: Any, d_final: Any) -> Args:
 
 
 def _needed_gradients(d_out: Any, d_final: Any, needs_grad: Needs, *args: Any) -> list[Tensor]:
-    with _without_autocast():
-        if choice := fused_choice(args, d_out, d_final):
-            scale = actual_scale(args[7], args[1])
-            grads: Args = fused_gradients(choice, args, needs_grad, d_out, d_final, scale)
-        else:
+    scale = actual_scale(args[7], args[1])
+    with modes.without_autocast():
+        grads: Args | None = fused_gradients(args, needs_grad, d_out, d_final, scale)
+        if grads is None:
             grads = _gradients(args, needs_grad, d_out, d_final)
     return [grad.contiguous() for grad in grads if grad is not None]
 
@@ -219,7 +215,7 @@ def _gradient_shapes(d_out: Any, d_final: Any, needs_grad: Needs, *args: Any) ->
 
 
 # A compiler would spend a long time on every layer's products, and again for each chunk size.
-_opaque_gradients = define(
+_opaque_gradients = Operator(
     "gated_delta_gradients(Tensor? d_out, Tensor? d_final, bool[] needs_grad, "
     f"{ARGUMENTS}) -> Tensor[]",
     _needed_gradients,
@@ -229,8 +225,8 @@ _opaque_gradients = define(
 
 def _is_compiled_and_final(v: Tensor) -> bool:
     """Whether the gradients are being traced, and will not be differentiated in turn."""
-    is_followed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-    return not (torch.is_grad_enabled() or is_followed) and bool(is_fake(v))
+    is_followed = modes.is_transforming() or modes.in_forward_mode()
+    return not (torch.is_grad_enabled() or is_followed) and bool(modes.is_fake(v))
 
 
 def _tangents(args: Args, tangents: Args) -> tuple[Tensor, Tensor]:
@@ -277,6 +273,8 @@ def _conjugates(tensors: Args) -> list[Any]:
 class DeltaDerivatives:
     """Only the inputs are kept, so the outputs may be changed in place."""
 
+    is_recordable = False
+
     def unused(self, needs_grad: Needs) -> list[int]:
         return []
 
@@ -294,5 +292,5 @@ class DeltaDerivatives:
             _, k, v, g, *_, ptr, _, _ = args
             zeros = g.new_zeros(ptr.shape[0] - 1, v.shape[1], k.shape[2], v.shape[2])
             return _without_chunks(v, args), zeros if tangents[5] is None else tangents[5].clone()
-        with _without_autocast():
+        with modes.without_autocast():
             return _tangents(args, tangents)

@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.jit._trace import is_tracing
 
+from opsdispatch._compat.modes import is_tracing
 from opsdispatch.core import arguments
 from opsdispatch.core.arguments import Integers
-from opsdispatch.core.operator import define
-from opsdispatch.dispatch import record, requested_backend
+from opsdispatch.core.primitive import Primitive
+from opsdispatch.core.recording import on_tensors, show
+from opsdispatch.dispatch import requested_backend
 from opsdispatch.ops.delta.derivatives import (
     ARGUMENTS,
     DeltaDerivatives,
@@ -18,8 +19,10 @@ from opsdispatch.ops.delta.derivatives import (
     leftover_value,
 )
 from opsdispatch.ops.delta.fused import scan_choice
+from opsdispatch.ops.scan.leftover import fill_if_short, launch_over_sequences
+from opsdispatch.plans.bounds import begin_call
 from opsdispatch.plans.checks import require_plan_tensors
-from opsdispatch.plans.segments import Segments, read_ptr, safe_ptr
+from opsdispatch.plans.segments import Segments, safe_ptr, unpack_ptr
 from opsdispatch.plugin import sum_dtype
 
 _NAME = "gated_delta_scan"
@@ -57,7 +60,7 @@ def gated_delta_scan(
         `g`, `beta` and `initial` may be.
     """
     request = requested_backend(backend)
-    arguments.begin_call()
+    begin_call()
     arguments.require_tensor(_NAME, "v", v)
     arguments.require_values(_NAME, "v", v)
     q, k, g = _like_v("q", q, v), _like_v("k", k, v), _widened("g", g, v)
@@ -67,10 +70,9 @@ def gated_delta_scan(
         raise TypeError(f"{_NAME}: scale must be a number or None, got {type(scale).__name__}")
     if v.dim() != 3:
         raise ValueError(f"{_NAME}: v must be [T, Hv, V], got {list(v.shape)}")
-    offsets = read_ptr(_NAME, ptr, v, v.shape[0])
+    offsets = safe_ptr(_NAME, *unpack_ptr(_NAME, ptr), v, v.shape[0])
     if not is_tracing():  # a trace leaves this to the operator
         _check_shapes(q, k, v, g, beta, initial, offsets)
-    offsets = safe_ptr(f"{_NAME}:ptr", ptr, offsets, v, v.shape[0])
     scale = None if scale is None else float(scale)
     out, final = _operator(q, k, v, g, beta, initial, offsets, scale, request)
     return out, final
@@ -129,7 +131,7 @@ def _check_shapes(
             )
 
 
-def _guard(*args: Any) -> None:
+def _check(*args: Any) -> None:
     _check_shapes(*args[:7])
     v, wide = args[2], sum_dtype(args[2].dtype)
     dtypes = {"q": v.dtype, "k": v.dtype, "v": v.dtype, "g": wide, "beta": wide, "initial": wide}
@@ -148,21 +150,24 @@ def _shapes(q: Tensor, k: Tensor, v: Tensor, g: Tensor, *rest: Any) -> tuple[Ten
 
 def _run(*args: Any) -> tuple[Tensor, Tensor]:
     q, k, v, g, beta, initial, ptr, scale, _ = args
+    _check(*args)
     require_plan_tensors(v, ptr)
-    tokens, choice = v.shape[0], record(scan_choice(args))
+    tokens, choice = v.shape[0], show(scan_choice(args))
     out, final = _shapes(*args)
-    if out.numel() and final.numel() and not (out.is_cpu and ptr[-1] != tokens):
+    if out.numel() and final.numel():
         operands = (None if x is None else x.contiguous() for x in (q, k, v, g, beta, ptr, initial))
-        choice.run(out, final, *operands, actual_scale(scale, k))
-        if out.is_cpu or choice.fills_leftover:
-            return out, final
+        launch_over_sequences(choice, ptr, tokens, 2, out, final, *operands, actual_scale(scale, k))
     else:
-        out.zero_()
-        final.zero_() if initial is None else final.copy_(initial)
-    is_bad = ptr[-1] != tokens
-    return out.masked_fill_(is_bad, leftover_value()), final.masked_fill_(is_bad, leftover_value())
+        on_tensors(_keep_states, out, final, initial)
+        on_tensors(fill_if_short, ptr, tokens, leftover_value(), out, final)
+    return out, final
 
 
-_operator = define(
-    f"{_NAME}({ARGUMENTS}) -> (Tensor, Tensor)", _run, _shapes, DeltaDerivatives(), guard=_guard
+def _keep_states(out: Tensor, final: Tensor, initial: Tensor | None) -> None:
+    out.zero_()
+    final.zero_() if initial is None else final.copy_(initial)
+
+
+_operator = Primitive(
+    f"{_NAME}({ARGUMENTS}) -> (Tensor, Tensor)", _run, _shapes, DeltaDerivatives()
 )

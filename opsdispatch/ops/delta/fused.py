@@ -5,72 +5,66 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opsdispatch.core.operator import Args, Needs, is_plain_eager
-from opsdispatch.dispatch import BackendError, Choice, record, select
-from opsdispatch.dispatch.request import AUTO
-from opsdispatch.dispatch.selector import Memo
-from opsdispatch.ops.matmul.ragged import precision_flags
-from opsdispatch.plans import bounds
-
-_choices = Memo()  # the selector does not remember that it found no kernel
+from opsdispatch._compat.modes import is_plain_eager
+from opsdispatch.core.operator import Args, Needs
+from opsdispatch.core.prepared import Prepared
+from opsdispatch.core.recording import show
+from opsdispatch.core.settings import bounds_mode, precision_flags
+from opsdispatch.dispatch import Choice, select
+from opsdispatch.dispatch.optional import select_beside
+from opsdispatch.ops.scan.leftover import launch_over_sequences
 
 
 def scan_choice(args: Args) -> Choice:
-    return _select(args[8], "gated_delta_scan", args)
+    return select(args[8], "gated_delta_scan", *_problem(args))
 
 
-def _select(request: str, op: str, args: Args, d_final: Tensor | None = None) -> Choice:
+def _problem(args: Args, d_final: Tensor | None = None) -> tuple[Any, ...]:
     _, k, v, _, beta, initial, ptr, _, _ = args
     tokens, heads, width = v.shape
     options = {
         "beta": beta is not None,
         "initial": initial is not None,
         "d_final": d_final is not None,
-        "zero_leftover": bounds.mode() == "warn",
+        "zero_leftover": bounds_mode() == "warn",
     }
     flags = *filter(options.get, options), *precision_flags(v)
-    return select(request, op, v, k.shape[2], width, tokens, ptr.shape[0] - 1, flags, heads)
+    return v, k.shape[2], width, tokens, ptr.shape[0] - 1, flags, heads
 
 
-def _beside(scan: Choice, args: Args, d_final: Tensor | None) -> Choice | None:
-    """On the scan's backend and device, and bound by what the request said of kernels."""
-    named = f"/{scan.entry.kernel}" if scan.entry.kernel else ""
-    request = f"{scan.backend}:{scan.device_index}{named}"
-    try:
-        choice = _select(request, "gated_delta_gradients", args, d_final)
-    except BackendError:
+def _gradients(scale: float, backend: str, *operands: Any) -> list[Any] | None:
+    q, k, v, g, beta, initial, ptr, d_out, d_final = operands
+    args = *operands[:7], scale, backend
+    choice = select_beside(scan_choice(args), "gated_delta_gradients", *_problem(args, d_final))
+    if choice is None:
         return None
-    return None if choice.is_doubted and scan.entry.backend == AUTO else choice
-
-
-def fused_choice(args: Args, d_out: Any, d_final: Any) -> Choice | None:
-    """None if there is no such kernel, or the gradients are to be differentiated in turn."""
-    v, ptr = args[2], args[6]
-    if torch.is_grad_enabled() or not is_plain_eager(*args[:7], d_out, d_final):
-        return None
-    scan = scan_choice(args)
-    key = scan.entry, scan.backend, scan.device_index, scan.problem, d_final is None
-    if (choice := _choices.get(key, scan)) is scan:
-        _choices.keep(key, choice := _beside(scan, args, d_final))
-    found: Choice | None = choice
-    return None if found and v.is_cpu and ptr[-1] != v.shape[0] else found
-
-
-def fused_gradients(
-    choice: Choice, args: Args, needs_grad: Needs, d_out: Any, d_final: Any, scale: float
-) -> list[Tensor | None]:
-    q, k, v, g, beta, initial, ptr, _, _ = args
-    (tokens, heads, _), (_, key_heads, keys) = v.shape, k.shape
-    grads: list[Any] = [
+    (tokens, heads, _), keys = v.shape, k.shape[2]
+    grads = [
         *(k.new_empty((tokens, heads, keys)) for _ in (q, k)),
         *(None if x is None else x.new_empty(x.shape) for x in (v, g, beta, initial)),
     ]
+    given = q, k, v, g, beta, ptr, initial, d_out, d_final
+    inputs = (None if x is None else x.contiguous() for x in given)
+    launch_over_sequences(show(choice), ptr, tokens, len(grads), *grads, *inputs, scale)
+    return grads
+
+
+_fused = Prepared("gated_delta_gradients", _gradients)
+
+
+def fused_gradients(
+    args: Args, needs_grad: Needs, d_out: Any, d_final: Any, scale: float
+) -> list[Tensor | None] | None:
+    """None if there is no such kernel, or the gradients are to be differentiated in turn."""
+    k, v, ptr = args[1], args[2], args[6]
+    if torch.is_grad_enabled() or not is_plain_eager(*args[:7], d_out, d_final):
+        return None
+    if v.is_cpu and ptr[-1] != v.shape[0]:
+        return None
     d_out = torch.zeros_like(v) if d_out is None else d_out
-    operands = q, k, v, g, beta, ptr, initial, d_out, d_final
-    record(choice).run(*grads, *(None if x is None else x.contiguous() for x in operands), scale)
-    if not (v.is_cpu or choice.fills_leftover):
-        is_bad, leftover = ptr[-1] != tokens, choice.problem.leftover
-        grads = [None if grad is None else grad.masked_fill_(is_bad, leftover) for grad in grads]
-    if heads != key_heads:
-        grads[:2] = (grad.unflatten(1, (key_heads, -1)).sum(2) for grad in grads[:2])
+    grads = _fused.directly((scale, args[8]), [*args[:7], d_out, d_final])
+    if grads is None:
+        return None
+    if v.shape[1] != k.shape[1]:
+        grads[:2] = (grad.unflatten(1, (k.shape[1], -1)).sum(2) for grad in grads[:2])
     return [grad if is_needed else None for grad, is_needed in zip(grads, needs_grad, strict=False)]

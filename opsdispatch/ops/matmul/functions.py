@@ -1,16 +1,22 @@
 """`segment_matmul` and `typed_matmul`."""
 
-from torch import Tensor
-from torch.jit._trace import is_tracing
+from typing import Any
 
+import torch
+from torch import Tensor
+
+from opsdispatch._compat.modes import is_tracing
 from opsdispatch.core import arguments
-from opsdispatch.core.arguments import Integers
+from opsdispatch.core.arguments import Integers, autocast_option
 from opsdispatch.core.operator import library
+from opsdispatch.core.prepared import Prepared
 from opsdispatch.dispatch import requested_backend
-from opsdispatch.ops.matmul import direct
-from opsdispatch.ops.matmul.ragged import check_operands, check_plan, product
-from opsdispatch.plans.checks import group_by_key, is_plain_vector, on_device
-from opsdispatch.plans.segments import Segments, read_ptr, safe_ptr
+from opsdispatch.ops.matmul.ragged import Names, check_operands, check_plan, product
+from opsdispatch.plans.bounds import begin_call
+from opsdispatch.plans.checks import group_by_key, on_device
+from opsdispatch.plans.segments import Segments, safe_ptr, unpack_ptr
+
+_SEGMENT_MATMUL, _TYPED_MATMUL = Names("segment_matmul"), Names("typed_matmul")
 
 
 def segment_matmul(
@@ -32,23 +38,10 @@ def segment_matmul(
         bias: `[S, N]`.
         backend: as OPSDISPATCH_BACKEND, which it overrides.
     """
-    request = requested_backend(backend)
-    if known := direct.find("segment_matmul", inputs, other, bias, False, request):
-        rows, segments, device = fit = inputs.shape[0], known.segments, known.device
-        if type(ptr) is Segments:
-            if ptr._order is None and (ptr._fits == fit or ptr._learns_that_it_fits(fit)):
-                return known.apply(inputs, other, bias, ptr._ptr, None)
-        elif is_plain_vector(ptr, segments + 1, device):
-            return known.apply(inputs, other, bias, known.checked(ptr, rows), None)
-    inputs, other, bias = _operands("segment_matmul", inputs, other, bias)
-    rows = inputs.shape[0]
-    offsets = read_ptr("segment_matmul", ptr, inputs, rows)
-    if not is_tracing():
-        check_plan("segment_matmul", offsets, None, rows, other.shape[0])
-    offsets = safe_ptr("segment_matmul:ptr", ptr, offsets, inputs, rows)
-    if known and is_plain_vector(offsets, known.segments + 1, known.device):
-        return known.apply(inputs, other, bias, offsets, None)
-    out: Tensor = product(inputs, other, bias, offsets, None, request)
+    options = _SEGMENT_MATMUL, requested_backend(backend), autocast_option(inputs), False
+    begin_call()
+    offsets, end = unpack_ptr("segment_matmul", ptr)
+    out: Tensor = _multiply(options, [inputs, other, bias, offsets, end, None, None])
     return out
 
 
@@ -71,56 +64,79 @@ def typed_matmul(
         bias: `[S, N]`.
         backend: as OPSDISPATCH_BACKEND, which it overrides.
     """
-    request = requested_backend(backend)
-    ordered = type(type_vec) is not Segments or type_vec._order is not None
-    if known := direct.find("typed_matmul", inputs, other, bias, ordered, request):
-        rows, _, device = fit = inputs.shape[0], known.segments, known.device
-        if type(type_vec) is Segments:
-            if type_vec._fits == fit or type_vec._learns_that_it_fits(fit):
-                return known.apply(inputs, other, bias, type_vec._ptr, type_vec._order)
-        elif is_plain_vector(type_vec, rows, device):
-            return known.apply(inputs, other, bias, *known.grouped(type_vec, rows))
-    inputs, other, bias = _operands("typed_matmul", inputs, other, bias)
-    ptr, order = _plan_of_types(type_vec, inputs, other.shape[0])
-    out: Tensor = product(inputs, other, bias, ptr, order, request)
+    return multiply_by_type(_TYPED_MATMUL, inputs, type_vec, other, bias, backend)
+
+
+def multiply_by_type(
+    names: Names,
+    inputs: Tensor,
+    type_vec: Integers | Segments,
+    other: Tensor,
+    bias: Tensor | None,
+    backend: str | None = None,
+    keeps_dtype: bool = False,
+) -> Tensor:
+    """`typed_matmul` for a layer. With `keeps_dtype`, autocast's result is converted back."""
+    options = names, requested_backend(backend), autocast_option(inputs), keeps_dtype
+    begin_call()
+    plan: tuple[Any, ...]
+    if isinstance(type_vec, Tensor):
+        plan = None, None, None, type_vec
+    elif not isinstance(type_vec, Segments):
+        plan = None, None, None, arguments.integer_vector(names.function, "type_vec", type_vec)
+    elif type_vec._order is None:
+        plan = *unpack_ptr(names.function, type_vec), None, None
+    else:
+        ptr, order = type_vec._with_order(names.function)
+        plan = ptr, None, order, None
+    out: Tensor = _multiply(options, [inputs, other, bias, *plan])
     return out
 
 
-def _operands(
-    function: str, inputs: Tensor, other: Tensor, bias: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    arguments.begin_call()
-    arguments.require_tensor(function, "inputs", inputs)
-    arguments.require_tensor(function, "other", other)
+def _checked_product(
+    names: Names,
+    backend: str,
+    cast: torch.dtype | None,
+    keeps_dtype: bool,
+    inputs: Tensor,
+    other: Tensor,
+    bias: Tensor | None,
+    ptr: Tensor | None,
+    end: int | None,
+    order: Tensor | None,
+    types: Tensor | None,
+) -> Tensor:
+    """The plan comes as unchecked `types`, as a checked `ptr` and `order`, or as `unpack_ptr`'s."""
+    function, checks = names.function, not is_tracing()  # a trace leaves that to the operator
+    arguments.require_tensor(function, names.inputs, inputs)
+    arguments.require_tensor(function, names.other, other)
     if bias is not None:
         arguments.require_tensor(function, "bias", bias)
-    if (dtype := arguments.autocast_dtype(inputs)) is not None:
-        inputs, other = arguments.autocast(inputs, dtype), arguments.autocast(other, dtype)
-        bias = None if bias is None else arguments.autocast(bias, dtype)
-    if not is_tracing():  # there, sizes are tensors and the operator does the checking
-        check_operands(function, inputs, other, bias)
-    return inputs, other, bias
-
-
-def _plan_of_types(
-    type_vec: Integers | Segments, inputs: Tensor, types: int
-) -> tuple[Tensor, Tensor | None]:
-    rows, device = inputs.shape[0], inputs.device
-    if isinstance(type_vec, Segments):
-        ptr, order = type_vec._ptr, type_vec._order
-        arguments.require_reachable("typed_matmul", "type_vec", ptr, device)
-        if not is_tracing():
-            check_plan("typed_matmul", ptr, order, rows, types)
-        if order is None:
-            return safe_ptr("typed_matmul:ptr", type_vec, ptr, inputs, rows), None
+        bias = arguments.autocast(bias, cast)
+    dtype, device = inputs.dtype, inputs.device
+    inputs, other = arguments.autocast(inputs, cast), arguments.autocast(other, cast)
+    if checks:
+        check_operands(names, inputs, other, bias)
+    rows, segments = inputs.shape[0], other.shape[0]
+    if types is not None:
+        arguments.integer_vector(function, "type_vec", types)
+        arguments.require_reachable(function, "type_vec", types, device)
+        if checks:
+            check_plan(names, None, types, rows, segments)
+        ptr, order = group_by_key(types, segments, f"{function}:type_vec")
+    if order is None:
+        ptr = safe_ptr(function, ptr, end, inputs, rows)
     else:
-        keys = arguments.integer_vector("typed_matmul", "type_vec", type_vec)
-        arguments.require_reachable("typed_matmul", "type_vec", keys, device)
-        if not is_tracing():
-            check_plan("typed_matmul", None, keys, rows, types)
-        ptr, order = group_by_key(keys, types, "typed_matmul:type_vec")
-    return on_device(ptr, device), on_device(order, device)
+        assert ptr is not None
+        arguments.require_reachable(function, "type_vec", ptr, device)
+        ptr, order = on_device(ptr, device), on_device(order, device)
+    if checks:
+        check_plan(names, ptr, order, rows, segments)
+    out: Tensor = product(inputs, other, bias, ptr, order, backend)
+    return out.to(dtype) if keeps_dtype and cast is not None else out
 
+
+_multiply = Prepared("product", _checked_product)
 
 # For TorchScript, which cannot compile the function itself.
 library.define("typed_matmul(Tensor inputs, Tensor type_vec, Tensor other, Tensor? bias) -> Tensor")

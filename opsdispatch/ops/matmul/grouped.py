@@ -1,4 +1,4 @@
-"""`grouped_matmul`, and the grouped outer product that is its derivative.
+"""The grouped product and the grouped outer product, each the other's derivative.
 
 The operators take their operands as one list: all of the first kind, then all of the next.
 """
@@ -9,87 +9,34 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opsdispatch._compat.modes import is_old_batched
 from opsdispatch.core import arguments
-from opsdispatch.core.operator import Args, Needs, add_terms, define, is_plain_eager
-from opsdispatch.dispatch import Choice, record, requested_backend, select
+from opsdispatch.core.buffers import Buffer
+from opsdispatch.core.operator import Args, Needs, add_terms
+from opsdispatch.core.primitive import Primitive
+from opsdispatch.core.recording import launch, show
+from opsdispatch.core.settings import precision_flags
+from opsdispatch.dispatch import Choice, select
 from opsdispatch.dispatch.registry import once_for_each_group
-from opsdispatch.ops.matmul import ragged as products
+from opsdispatch.ops.matmul import ragged
 from opsdispatch.plans.checks import one_segment
 
 Tensors = Sequence[Tensor]
 
-_is_batched_the_old_way = torch._C._functorch.is_legacy_batchedtensor
 
-
-def grouped_matmul(
-    inputs: Tensors,
-    others: Tensors,
-    biases: Sequence[Tensor | None] | None = None,
-    *,
-    backend: str | None = None,
-) -> list[Tensor]:
-    """Multiplies pairs of matrices of any shapes, all at once.
-
-    `out[g] = inputs[g] @ others[g] + biases[g]`
-
-    Args:
-        inputs: matrices `[M_g, K_g]`.
-        others: matrices `[K_g, N_g]`. A transposed one, such as `linear.weight.T`, is not copied.
-        biases: vectors `[N_g]`, or None for a group that has none.
-        backend: as OPSDISPATCH_BACKEND, which it overrides.
-    """
-    request = requested_backend(backend)
-    arguments.begin_call()
-    inputs = _tensors("inputs", inputs, None)
-    others = _tensors("others", others, len(inputs))
-    if biases is not None:
-        biases = _tensors("biases", biases, len(inputs))
-        if all(bias is None for bias in biases):
-            biases = None
-    if not inputs:
-        return []
-    operands = [*inputs, *others]
-    if biases is not None:
-        pairs = zip(biases, others, strict=True)
-        operands += [other.new_zeros(other.shape[-1:]) if b is None else b for b, other in pairs]
-    if (dtype := arguments.autocast_dtype(inputs[0])) is not None:
-        operands = [arguments.autocast(operand, dtype) for operand in operands]
-    outs, groups = list(_product(operands, len(inputs), request)), len(inputs)
-    if is_plain_eager() and outs[0].requires_grad:  # one node makes them all, frozen ones too
-        for group in range(groups):
-            if not any(operand.requires_grad for operand in operands[group::groups]):
-                outs[group] = outs[group].detach()
-    return outs
-
-
-def _product(operands: Tensors, groups: int, backend: str) -> list[Tensor]:
+def grouped_product(operands: Tensors, groups: int, backend: str) -> list[Tensor]:
     op = _biased_product if len(operands) > 2 * groups else _plain_product
-    outs: list[Tensor] = op(operands, groups, backend)
+    outs: list[Tensor] = op(list(operands), groups, backend)
     return outs
-
-
-def _tensors(name: str, given: Any, count: int | None) -> list[Tensor]:
-    if isinstance(given, (Tensor, str, dict)) or not hasattr(given, "__len__"):
-        raise TypeError(f"grouped_matmul: {name} must be a list, got {type(given).__name__}")
-    tensors = list(given)
-    if count is not None and len(tensors) != count:
-        raise ValueError(
-            f"grouped_matmul: inputs has {count} matrices, so {name} must have {count} entries, "
-            f"got {len(tensors)}"
-        )
-    for group, tensor in enumerate(tensors):
-        if tensor is not None or name != "biases":
-            arguments.require_tensor("grouped_matmul", f"{name}[{group}]", tensor)
-    return tensors
 
 
 def _split(operands: Args, groups: int) -> tuple[Any, Any, Any]:
     return operands[:groups], operands[groups : 2 * groups], operands[2 * groups :]
 
 
-def _product_shapes(operands: Tensors, groups: int, backend: str) -> list[Tensor]:
+def check_groups(operands: Tensors, groups: int) -> None:
     inputs, others, biases = _split(operands, groups)
-    first, outs = inputs[0], []
+    first = inputs[0]
     arguments.require_values("grouped_matmul", "inputs", first)
     kind = first.dtype, first.device
     for place, operand in enumerate(operands):
@@ -110,18 +57,22 @@ def _product_shapes(operands: Tensors, groups: int, backend: str) -> list[Tensor
                 f"grouped_matmul: biases[{group}] must be [{right[1]}] to match others[{group}] "
                 f"{list(right)}, got {list(biases[group].shape)}"
             )
-        outs.append(first.new_empty((left[0], right[1])))
-    return outs
+
+
+def _product_shapes(operands: Tensors, groups: int, backend: str) -> list[Tensor]:
+    check_groups(operands, groups)
+    inputs, others, _ = _split(operands, groups)
+    return [x.new_empty((x.shape[0], w.shape[1])) for x, w in zip(inputs, others, strict=True)]
 
 
 def _choose(backend: str, op: str, inputs: Tensors, matrices: Tensors, *flags: str) -> Choice:
     k, n = map(max, zip(*(matrix.shape for matrix in matrices), strict=True))
-    rows, flags = sum(each.shape[0] for each in inputs), products.precision_flags(inputs[0]) + flags
+    rows, flags = sum(each.shape[0] for each in inputs), precision_flags(inputs[0]) + flags
     return select(backend, op, inputs[0], k, n, rows, len(inputs), flags)
 
 
 def _whole(rows: Tensor) -> Tensor:
-    return one_segment(rows.shape[0], rows.device)
+    return one_segment(rows.shape[0], rows)
 
 
 def _by_layout(others: Tensors) -> tuple[list[int], list[int]]:
@@ -154,21 +105,21 @@ def _run_product(operands: Tensors, groups: int, backend: str) -> list[Tensor]:
         if not members:
             continue
         lefts = [inputs[group].contiguous() for group in members]
-        pack = _packed_transposed if flags else Tensor.contiguous
-        rights = [pack(others[group]) for group in members]
+        rights = [
+            _packed_transposed(others[g]) if flags else others[g].contiguous() for g in members
+        ]
         addends = [biases[group].contiguous() for group in members] if biases else None
         choice = _choose(backend, "grouped_matmul", lefts, rights, *flags, *["bias"] * bool(biases))
         if choice.run is not once_for_each_group:
-            record(choice)
+            show(choice)
             targets = [outs[group] for group in members]
-            if any(map(Tensor.numel, targets)):
-                choice.run(targets, lefts, rights, addends)
+            if sum(each.numel() for each in targets):
+                launch(choice, targets, lefts, rights, addends)
             continue
         for group in members:
-            bias, plan = biases[group][None] if biases else None, _whole(inputs[group])
-            outs[group] = products.run_product(
-                inputs[group], others[group][None], bias, plan, None, backend
-            )
+            other, bias = others[group].unsqueeze(0), biases[group].unsqueeze(0) if biases else None
+            plan = _whole(inputs[group]), None
+            outs[group] = ragged.product(inputs[group], other, bias, *plan, backend)
     return outs
 
 
@@ -184,22 +135,26 @@ def _run_outer(operands: Tensors, groups: int, with_sums: bool, backend: str) ->
     outs, sums = results[:groups], results[groups:]
     choice = _choose(backend, "grouped_outer", inputs, outs, *["bias"] * with_sums)
     if choice.run is not once_for_each_group:
-        record(choice)
-        if any(map(Tensor.numel, results)):
-            choice.run(outs, sums or None, inputs, grads)
+        show(choice)
+        if sum(each.numel() for each in results):
+            launch(choice, outs, sums or None, inputs, grads)
         return results
     for group, (left, right) in enumerate(zip(inputs, grads, strict=True)):
-        out, total = products.run_outer(left, right, _whole(left), None, with_sums, backend)
-        outs[group].copy_(out[0])
+        out, total = ragged.outer(left, right, _whole(left), None, with_sums, backend)
+        outs[group] = out.squeeze(0)
         if with_sums:
-            sums[group].copy_(total[0])
-    return results
+            sums[group] = total.squeeze(0)
+    return [*outs, *sums]
+
+
+def _is_old_batched(operand: object) -> bool:
+    return type(operand) is not Buffer and is_old_batched(operand)
 
 
 def _multiply(operands: Tensors, groups: int, backend: str) -> Tensors:
-    """`_product`, even under `is_grads_batched`, whose kind of `vmap` cannot pass it lists."""
-    if not any(map(_is_batched_the_old_way, operands)):
-        return _product(operands, groups, backend)
+    """`grouped_product`, even under `is_grads_batched`, whose `vmap` cannot pass it lists."""
+    if not any(map(_is_old_batched, operands)):
+        return grouped_product(operands, groups, backend)
     inputs, others, biases = _split(operands, groups)
     outs = list(map(torch.mm, inputs, others))
     return list(map(torch.add, outs, biases)) if biases else outs
@@ -207,7 +162,7 @@ def _multiply(operands: Tensors, groups: int, backend: str) -> Tensors:
 
 def _multiply_outer(operands: Tensors, groups: int, with_sums: bool, backend: str) -> Tensors:
     """Likewise `_outer`."""
-    if not any(map(_is_batched_the_old_way, operands)):
+    if not any(map(_is_old_batched, operands)):
         outs: Tensors = _outer(operands, groups, with_sums, backend)
         return outs
     inputs, grads, _ = _split(operands, groups)
@@ -249,6 +204,8 @@ def _affine(left: Tensor, right: Tensor | None, bias: Tensor | None) -> Args | N
 
 
 class _ProductDerivatives:
+    is_recordable = True
+
     def __init__(self, operands_per_group: int) -> None:
         self._operands_per_group = operands_per_group
 
@@ -291,6 +248,8 @@ class _ProductDerivatives:
 
 
 class _OuterDerivatives:
+    is_recordable = True
+
     def unused(self, needs_grad: Needs) -> list[int]:
         return []
 
@@ -313,18 +272,25 @@ class _OuterDerivatives:
         return (*map(torch.add, firsts, seconds), *seconds[groups:])
 
 
+def _flops(operands: Tensors, groups: int, *_: object) -> int:
+    lefts, rights, _ = _split(operands, groups)
+    return 2 * sum(left.numel() * right.shape[1] for left, right in zip(lefts, rights, strict=True))
+
+
 _plain_product, _biased_product = (
-    define(
+    Primitive(
         f"{name}(Tensor[] operands, int groups, str backend) -> Tensor[]",
         _run_product,
         _product_shapes,
         _ProductDerivatives(operands_per_group),
+        flops=_flops,
     )
     for name, operands_per_group in (("grouped_product", 2), ("grouped_biased_product", 3))
 )
-_outer = define(
+_outer = Primitive(
     "grouped_outer(Tensor[] operands, int groups, bool with_sums, str backend) -> Tensor[]",
     _run_outer,
     _outer_shapes,
     _OuterDerivatives(),
+    flops=_flops,
 )

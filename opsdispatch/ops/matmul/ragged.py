@@ -1,75 +1,68 @@
 """The ragged product and the ragged outer product, each the other's derivative."""
 
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from opsdispatch.core.arguments import require_like, require_values
-from opsdispatch.core.operator import Args, Needs, add_terms, define, is_recording
-from opsdispatch.dispatch import record, select
-from opsdispatch.plans import bounds
+from opsdispatch.core.operator import Args, Needs, add_terms
+from opsdispatch.core.primitive import Primitive
+from opsdispatch.core.recording import launch, on_tensors, show
+from opsdispatch.core.settings import bounds_mode, precision_flags
+from opsdispatch.dispatch import select
 from opsdispatch.plans.checks import require_plan_tensors
 
 
-def check_operands(function: str, inputs: Tensor, other: Tensor, bias: Tensor | None) -> None:
-    shape, weights = inputs.shape, other.shape
+class Names(NamedTuple):
+    """What the caller calls itself and the operands, for its errors."""
+
+    function: str
+    inputs: str = "inputs"
+    other: str = "other"
+
+
+def check_operands(names: Names, inputs: Tensor, other: Tensor, bias: Tensor | None) -> None:
+    function, shape, weights = names.function, inputs.shape, other.shape
     if len(shape) != 2:
-        raise ValueError(f"{function}: inputs must be [rows, K], got {list(shape)}")
+        raise ValueError(f"{function}: {names.inputs} must be [rows, K], got {list(shape)}")
     if len(weights) != 3 or weights[1] != shape[1]:
         raise ValueError(
-            f"{function}: other must be [segments, {shape[1]}, N] to match inputs "
+            f"{function}: {names.other} must be [segments, {shape[1]}, N] to match {names.inputs} "
             f"{list(shape)}, got {list(weights)}"
         )
-    require_values(function, "inputs", inputs)
-    require_like(function, "other", other, inputs)
+    require_values(function, names.inputs, inputs)
+    require_like(function, names.other, other, inputs, names.inputs)
     if bias is not None:
         if bias.shape != (weights[0], weights[2]):
             raise ValueError(
-                f"{function}: bias must be {[weights[0], weights[2]]} to match other "
+                f"{function}: bias must be {[weights[0], weights[2]]} to match {names.other} "
                 f"{list(weights)}, got {list(bias.shape)}"
             )
-        require_like(function, "bias", bias, inputs)
+        require_like(function, "bias", bias, inputs, names.inputs)
 
 
 def check_plan(
-    function: str, ptr: Tensor | None, order: Tensor | None, rows: int, segments: int
+    names: Names, ptr: Tensor | None, order: Tensor | None, rows: int, segments: int
 ) -> None:
     if ptr is not None and ptr.shape[0] != segments + 1:
         raise ValueError(
-            f"{function}: other has {segments} matrices, so ptr must have {segments + 1} entries, "
-            f"got {ptr.shape[0]}"
+            f"{names.function}: {names.other} has {segments} matrices, so ptr must have "
+            f"{segments + 1} entries, got {ptr.shape[0]}"
         )
     if order is not None and order.shape[0] != rows:
         raise ValueError(
-            f"{function}: inputs has {rows} rows, so type_vec must have {rows} entries, "
-            f"got {order.shape[0]}"
+            f"{names.function}: {names.inputs} has {rows} rows, so type_vec must have {rows} "
+            f"entries, got {order.shape[0]}"
         )
 
 
-def precision() -> str:
-    """`torch.backends.cuda.matmul.fp32_precision`. The older getters raise once that is set."""
-    return torch._C._get_fp32_precision_getter("cuda", "matmul")
+def _flags(inputs: Tensor, has_bias: bool, order: Tensor | None) -> tuple[str, ...]:
+    return precision_flags(inputs) + ("order",) * (order is not None) + ("bias",) * has_bias
 
 
-def precision_flags(inputs: Tensor) -> tuple[str, ...]:
-    allowed = inputs.dtype == torch.float32 and inputs.is_cuda and precision() == "tf32"
-    return ("tf32",) if allowed else ()
-
-
-def outer_flags(inputs: Tensor, bias: bool, ordered: bool) -> tuple[str, ...]:
-    return precision_flags(inputs) + ("order",) * ordered + ("bias",) * bias
-
-
-def matmul_flags(inputs: Tensor, other: Tensor, bias: bool, ordered: bool) -> tuple[str, ...]:
-    """`other` or its transpose must be contiguous."""
-    flags = outer_flags(inputs, bias, ordered)
-    if not other.is_contiguous():
-        flags += ("transposed",)
-    return (*flags, "zero_leftover") if bounds.mode() == "warn" else flags
-
-
-def fill_leftover(out: Tensor, ptr: Tensor, order: Tensor | None, value: float) -> None:
+def _fill_leftover(out: Tensor, ptr: Tensor, order: Tensor | None, value: float) -> None:
     rows = out.shape[0]
     if out.is_cpu:
         if (grouped := int(ptr[-1])) < rows:
@@ -85,14 +78,8 @@ def _product_shape(inputs: Tensor, other: Tensor, *_: Any) -> Tensor:
     return inputs.new_empty((inputs.shape[0], other.shape[2]))
 
 
-def guard_product(
-    inputs: Tensor, other: Tensor, bias: Tensor | None, ptr: Tensor, order: Tensor | None, _: str
-) -> None:
-    check_operands("segment_matmul", inputs, other, bias)
-    check_plan("segment_matmul", ptr, order, inputs.shape[0], other.shape[0])
-
-
-def run_product(
+def _product(
+    has_spare_rows: bool,
     inputs: Tensor,
     other: Tensor,
     bias: Tensor | None,
@@ -100,18 +87,24 @@ def run_product(
     order: Tensor | None,
     backend: str,
 ) -> Tensor:
+    # A traced program comes without the checks of the public functions.
+    check_operands(Names("segment_matmul"), inputs, other, bias)
     rows, (segments, k, n) = inputs.shape[0], other.shape
+    check_plan(Names("segment_matmul"), ptr, order, rows, segments)
     require_plan_tensors(inputs, ptr, order)
-    if not (other.is_contiguous() or other.mT.is_contiguous()):
+    flags = _flags(inputs, bias is not None, order)
+    if not other.is_contiguous() and other.mT.is_contiguous():
+        flags += ("transposed",)
+    else:
         other = other.contiguous()
-    flags = matmul_flags(inputs, other, bias is not None, order is not None)
-    choice = record(select(backend, "segment_matmul", inputs, k, n, rows, segments, flags))
-    out = inputs.new_empty(rows, n)
+    flags += ("zero_leftover",) * (bounds_mode() == "warn") + ("spare",) * has_spare_rows
+    choice = show(select(backend, "segment_matmul", inputs, k, n, rows, segments, flags))
+    out = _product_shape(inputs, other)
     if rows and n:
         bias = None if bias is None else bias.contiguous()
-        choice.run(out, inputs.contiguous(), ptr, order, other, bias)
-        if not choice.fills_leftover:
-            fill_leftover(out, ptr, order, choice.problem.leftover)
+        launch(choice, out, inputs.contiguous(), ptr, order, other, bias)
+        if not (choice.fills_leftover or has_spare_rows):
+            on_tensors(_fill_leftover, out, ptr, order, choice.problem.leftover)
     return out
 
 
@@ -122,21 +115,27 @@ def _outer_shapes(
     return inputs.new_empty(segments, k, n), inputs.new_empty(segments, n if with_sums else 0)
 
 
-def run_outer(
+def _outer(
     inputs: Tensor, grads: Tensor, ptr: Tensor, order: Tensor | None, with_sums: bool, backend: str
 ) -> tuple[Tensor, Tensor]:
     require_plan_tensors(inputs, ptr, order)
+    require_like("segment_outer", "grads", grads, inputs)
     out, sums = _outer_shapes(inputs, grads, ptr, order, with_sums, backend)
     rows, (segments, k, n) = inputs.shape[0], out.shape
-    flags = outer_flags(inputs, with_sums, order is not None)
-    choice = record(select(backend, "segment_outer", inputs, k, n, rows, segments, flags))
+    flags = _flags(inputs, with_sums, order)
+    choice = show(select(backend, "segment_outer", inputs, k, n, rows, segments, flags))
     if out.numel() or sums.numel():
         wanted = sums if with_sums else None
-        choice.run(out, wanted, inputs.contiguous(), grads.contiguous(), ptr, order)
+        launch(choice, out, wanted, inputs.contiguous(), grads.contiguous(), ptr, order)
     return out, sums
 
 
 class _ProductDerivatives:
+    is_recordable = True
+
+    def __init__(self, has_spare_rows: bool) -> None:
+        self._has_spare_rows = has_spare_rows
+
     def unused(self, needs_grad: Needs) -> list[int]:
         return [2] + [operand for operand in (0, 1) if not needs_grad[1 - operand]]
 
@@ -146,7 +145,8 @@ class _ProductDerivatives:
         grad = grad.contiguous()  # once, for both kernels
         d_inputs = d_other = d_bias = None
         if for_inputs:
-            d_inputs = product(grad, other.mH, None, ptr, order, backend)
+            multiply = spare_product if self._has_spare_rows else product
+            d_inputs = multiply(grad, other.mH, None, ptr, order, backend)
         if for_other or for_bias:
             left = inputs.conj() if for_other else grad[:, :0]
             d_other, d_bias = outer(left, grad, ptr, order, for_bias, backend)
@@ -163,6 +163,8 @@ class _ProductDerivatives:
 
 
 class _OuterDerivatives:
+    is_recordable = True
+
     def unused(self, needs_grad: Needs) -> list[int]:
         return []
 
@@ -189,31 +191,25 @@ class _OuterDerivatives:
         return add_terms(d_out, by_grads), d_sums
 
 
-PRODUCT_DERIVATIVES = _ProductDerivatives()
+def _define_product(name: str, has_spare_rows: bool) -> Primitive:
+    return Primitive(
+        f"{name}(Tensor inputs, Tensor other, Tensor? bias, Tensor ptr, Tensor? order, str backend)"
+        " -> Tensor",
+        partial(_product, has_spare_rows),
+        _product_shape,
+        _ProductDerivatives(has_spare_rows),
+        flops=lambda inputs, other, *_: 2 * inputs.numel() * other.shape[2],
+    )
 
-product = define(
-    "product(Tensor inputs, Tensor other, Tensor? bias, Tensor ptr, Tensor? order, str backend)"
-    " -> Tensor",
-    run_product,
-    _product_shape,
-    PRODUCT_DERIVATIVES,
-    guard=guard_product,
-)
-outer = define(
+
+product = _define_product("product", has_spare_rows=False)
+# For a buffer with room to spare: nobody reads the rows past `ptr[-1]`, so they stay unwritten.
+spare_product = _define_product("spare_product", has_spare_rows=True)
+outer = Primitive(
     "outer(Tensor inputs, Tensor grads, Tensor ptr, Tensor? order, bool with_sums, str backend)"
     " -> (Tensor, Tensor)",
-    run_outer,
+    _outer,
     _outer_shapes,
     _OuterDerivatives(),
+    flops=lambda inputs, grads, *_: 2 * inputs.numel() * grads.shape[1],
 )
-
-
-def checked_product(
-    inputs: Tensor, other: Tensor, ptr: Tensor, order: Tensor | None, backend: str
-) -> Tensor:
-    """For a caller that has a sound plan, but operands that nobody has checked."""
-    args = inputs, other, None, ptr, order, backend
-    if not is_recording():
-        guard_product(*args)
-    out: Tensor = product(*args)
-    return out

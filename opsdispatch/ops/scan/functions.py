@@ -5,14 +5,14 @@ import operator
 
 import torch
 from torch import Tensor
-from torch.jit._trace import is_tracing
 
+from opsdispatch._compat.modes import is_traced, is_tracing
 from opsdispatch.core import arguments
 from opsdispatch.core.arguments import Integers
-from opsdispatch.core.operator import is_recording
 from opsdispatch.dispatch import requested_backend
 from opsdispatch.ops.scan.primitives import linear_operator, scan_operator
-from opsdispatch.plans.segments import Segments, read_ptr, safe_ptr
+from opsdispatch.plans.bounds import begin_call
+from opsdispatch.plans.segments import Segments, safe_ptr, unpack_ptr
 from opsdispatch.plugin import SCAN_OPS
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
@@ -40,7 +40,7 @@ def scan(
         backend: as OPSDISPATCH_BACKEND, which it overrides.
     """
     request = requested_backend(backend)
-    arguments.begin_call()
+    begin_call()
     arguments.require_tensor("scan", "x", x)
     if op not in SCAN_OPS:
         raise ValueError(f"scan: op must be one of {', '.join(SCAN_OPS)}, got {op!r}")
@@ -55,8 +55,7 @@ def scan(
         raise TypeError(f"scan: op '{op}' does not take x of {x.dtype}")
     dim = _dimension("scan", "x", x, dim)
     rows = _as_rows(x.long() if is_integer else x, dim)
-    offsets = read_ptr("scan", ptr, x, rows.shape[1])
-    offsets = safe_ptr("scan:ptr", ptr, offsets, x, rows.shape[1])
+    offsets = safe_ptr("scan", *unpack_ptr("scan", ptr), x, rows.shape[1])
     out: Tensor = scan_operator(rows, offsets, op, bool(exclusive), bool(reverse), request)
     if is_integer and keeps_dtype and x.dtype != torch.int64:
         limits = (
@@ -91,14 +90,14 @@ def linear_scan(
         backend: as OPSDISPATCH_BACKEND, which it overrides.
     """
     request = requested_backend(backend)
-    arguments.begin_call()
+    begin_call()
     arguments.require_tensor("linear_scan", "b", b)
     arguments.require_values("linear_scan", "b", b)
     _require_like_b("a", a, b)
     dim = _dimension("linear_scan", "b", b, dim)
     rows = _as_rows(b, dim)
     gates = _as_rows(_expand_gates(a, b, dim), dim)
-    offsets = read_ptr("linear_scan", ptr, b, rows.shape[1])
+    offsets = safe_ptr("linear_scan", *unpack_ptr("linear_scan", ptr), b, rows.shape[1])
     if initial is not None:
         _require_like_b("initial", initial, b)
         shape = [offsets.shape[0] - 1, *b.shape[:dim], *b.shape[dim + 1 :]]
@@ -109,7 +108,6 @@ def linear_scan(
             )
         initial = initial.expand(shape) if is_tracing() else initial  # a check that is recorded
         initial = initial.reshape(initial.shape[0], rows.shape[0], rows.shape[2])
-    offsets = safe_ptr("linear_scan:ptr", ptr, offsets, b, rows.shape[1])
     out: Tensor = linear_operator(gates, rows, initial, offsets, bool(reverse), request)
     return _reshaped(out, b.shape)
 
@@ -133,7 +131,7 @@ def _dimension(function: str, name: str, x: Tensor, dim: int) -> int:
 
 def _reshaped(x: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Even a view that changes nothing costs the host as much as a launch."""
-    return x if not is_recording() and x.shape == shape else x.reshape(shape)
+    return x if not is_traced() and x.shape == shape else x.reshape(shape)
 
 
 def _as_rows(x: Tensor, dim: int) -> Tensor:
@@ -147,7 +145,7 @@ def _expand_gates(a: Tensor, b: Tensor, dim: int) -> Tensor:
     """To the shape of `b`, but for any last dimensions that one gate serves: kernels share it."""
     if is_tracing():  # a trace would keep the choice for gates of any other shape
         return a.expand_as(b)
-    if not is_recording() and a.shape == b.shape:
+    if not is_traced() and a.shape == b.shape:
         return a
     shape = [1] * (b.dim() - a.dim()) + list(a.shape)
     pairs = zip(shape, b.shape, strict=False)

@@ -7,9 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from opsdispatch.core.operator import Args, Derivatives, Needs, add_terms, define
-from opsdispatch.dispatch import Choice, record, select
-from opsdispatch.plans import bounds
+from opsdispatch.core.operator import Args, Derivatives, Needs, add_terms
+from opsdispatch.core.primitive import Primitive
+from opsdispatch.core.recording import show
+from opsdispatch.core.settings import bounds_mode
+from opsdispatch.dispatch import Choice, select
+from opsdispatch.ops.scan.leftover import launch_over_sequences
 from opsdispatch.plans.checks import require_plan_tensors, segments_at
 from opsdispatch.plugin import sum_dtype
 
@@ -17,22 +20,16 @@ from opsdispatch.plugin import sum_dtype
 def _choose(backend: str, op: str, x: Tensor, ptr: Tensor, heads: int, **options: bool) -> Choice:
     require_plan_tensors(x, ptr)
     batches, length, width = x.shape
-    options["zero_leftover"] = bounds.mode() == "warn" or x.dtype == torch.int64
+    options["zero_leftover"] = bounds_mode() == "warn" or x.dtype == torch.int64
     flags = tuple(filter(options.get, options))
-    return record(
-        select(backend, op, x, 0, width, batches * length, ptr.shape[0] - 1, flags, heads)
-    )
+    return show(select(backend, op, x, 0, width, batches * length, ptr.shape[0] - 1, flags, heads))
 
 
 def _fill(choice: Choice, x: Tensor, ptr: Tensor, *operands: Tensor | None) -> Tensor:
-    out = torch.empty_like(x, memory_format=torch.contiguous_format)
-    if not out.numel():
-        return out
-    if out.is_cpu and ptr[-1] != x.shape[1]:
-        return out.fill_(choice.problem.leftover)
-    choice.run(out, *[None if each is None else each.contiguous() for each in operands])
-    if not (out.is_cpu or choice.fills_leftover):
-        out.masked_fill_(ptr[-1] != x.shape[1], choice.problem.leftover)
+    out = x.new_empty(x.shape)
+    if out.numel():
+        args = out, *(None if each is None else each.contiguous() for each in operands)
+        launch_over_sequences(choice, ptr, x.shape[1], 1, *args)
     return out
 
 
@@ -41,7 +38,7 @@ def _run_scan(x: Tensor, ptr: Tensor, op: str, exclusive: bool, reverse: bool, b
     return _fill(choice, x, ptr, x, ptr)
 
 
-def _guard_linear(a: Tensor, b: Tensor, initial: Tensor | None, ptr: Tensor, *_: object) -> None:
+def _check_linear(a: Tensor, b: Tensor, initial: Tensor | None, ptr: Tensor) -> None:
     batches, length, width = b.shape
     fits = a.shape[:2] == (batches, length) and width % max(a.shape[2], 1) == 0
     fits = fits and (a.shape[2] > 0 or width == 0) and (a.dtype, a.device) == (b.dtype, b.device)
@@ -55,6 +52,7 @@ def _guard_linear(a: Tensor, b: Tensor, initial: Tensor | None, ptr: Tensor, *_:
 def _run_linear(
     a: Tensor, b: Tensor, initial: Tensor | None, ptr: Tensor, reverse: bool, backend: str
 ) -> Tensor:
+    _check_linear(a, b, initial, ptr)
     heads, has_initial = max(a.shape[2], 1), initial is not None
     choice = _choose(backend, "linear_scan", b, ptr, heads, reverse=reverse, initial=has_initial)
     return _fill(choice, b, ptr, a, b, ptr, initial)
@@ -109,6 +107,8 @@ def _gated(a: Tensor, x: Tensor) -> Tensor:
 
 class _LinearDerivatives:
     """The states are computed again rather than kept, so the output may be changed in place."""
+
+    is_recordable = False
 
     def unused(self, needs_grad: Needs) -> list[int]:
         return [] if needs_grad[0] else [1, 2]
@@ -201,6 +201,8 @@ def _without_drift(
 
 
 class _ScanDerivatives:
+    is_recordable = False
+
     def unused(self, needs_grad: Needs) -> list[int]:
         return []
 
@@ -237,6 +239,8 @@ class _ScanDerivatives:
 class _SumDerivatives:
     """A sum is linear, so its input need not be kept."""
 
+    is_recordable = True
+
     def unused(self, needs_grad: Needs) -> list[int]:
         return [0]
 
@@ -250,20 +254,19 @@ class _SumDerivatives:
 
 def _define_scan(name: str, derivatives: Derivatives) -> Callable[..., Any]:
     arguments = "Tensor x, Tensor ptr, str op, bool exclusive, bool reverse, str backend"
-    return define(
+    return Primitive(
         f"{name}({arguments}) -> Tensor", _run_scan, lambda x, *_: x.new_empty(x.shape), derivatives
     )
 
 
 _sum = _define_scan("running_sum", _SumDerivatives())
 _scan = _define_scan("scan", _ScanDerivatives())
-linear_operator = define(
+linear_operator = Primitive(
     "linear_scan(Tensor a, Tensor b, Tensor? initial, Tensor ptr, bool reverse, str backend)"
     " -> Tensor",
     _run_linear,
     lambda a, b, *_: b.new_empty(b.shape),
     _LinearDerivatives(),
-    guard=_guard_linear,
 )
 
 

@@ -1,15 +1,18 @@
 """`segment_sum`."""
 
 from torch import Tensor
-from torch.jit._trace import is_tracing
 
+from opsdispatch._compat.modes import is_tracing
 from opsdispatch.core import arguments
 from opsdispatch.core.arguments import Integers
+from opsdispatch.core.prepared import Prepared
+from opsdispatch.core.settings import bounds_mode
 from opsdispatch.dispatch import requested_backend
-from opsdispatch.ops.sparse.products import Links, weighted_sum
-from opsdispatch.plans import bounds
+from opsdispatch.ops.sparse.products import weighted_sum
+from opsdispatch.plans.bounds import begin_call
 from opsdispatch.plans.checks import check_index, on_device, one_segment
-from opsdispatch.plans.segments import Segments, read_ptr, safe_ptr
+from opsdispatch.plans.pattern import CsrPattern
+from opsdispatch.plans.segments import Segments, safe_ptr, unpack_ptr
 from opsdispatch.plugin import sum_dtype
 
 _INDEX = "segment_sum:index"
@@ -35,7 +38,7 @@ def segment_sum(
         backend: as OPSDISPATCH_BACKEND, which it overrides.
     """
     request = requested_backend(backend)
-    arguments.begin_call()
+    begin_call()
     arguments.require_tensor("segment_sum", "inputs", inputs)
     arguments.require_values("segment_sum", "inputs", inputs)
     if inputs.dim() == 0:
@@ -45,35 +48,52 @@ def segment_sum(
         arguments.require_reachable("segment_sum", "index", rows, inputs.device)
     positions = (inputs if rows is None else rows).shape[0]
     if weight is not None:
-        weight = _column_of_weights(weight, inputs, positions)
-
-    offsets = read_ptr("segment_sum", ptr, inputs, positions)
-    if rows is None:
-        offsets = safe_ptr("segment_sum:ptr", ptr, offsets, inputs, positions)
-        spoiled = (offsets[-1] != positions).expand(offsets.shape[0] - 1).contiguous()
-    else:
-        if rows.is_cpu and not offsets.is_cpu:
-            if bounds.mode() != "warn":  # on the host, bad input raises at once
-                check_index(rows, one_segment(positions, rows.device), inputs.shape[0], _INDEX)
-            rows = on_device(rows, inputs.device)
-        offsets = safe_ptr("segment_sum:ptr", ptr, offsets, rows, positions)
-        checked = offsets, *check_index(rows, offsets, inputs.shape[0], _INDEX)
-        offsets, rows, spoiled = (on_device(each, inputs.device) for each in checked)
+        arguments.require_tensor("segment_sum", "weight", weight)
+        if not is_tracing() and weight.shape != (positions,):
+            raise ValueError(
+                f"segment_sum: weight must be [{positions}], one for each term, "
+                f"got {list(weight.shape)}"
+            )
+        weight = widened_weight("segment_sum", weight, inputs, "inputs")[:, None]
     matrix = inputs if inputs.dim() == 2 else inputs.unsqueeze(-1).flatten(1)
-    out = weighted_sum(matrix, weight, Links(offsets, rows), request, spoiled)
+    out: Tensor = _sum((request,), [matrix, weight, rows, *unpack_ptr("segment_sum", ptr)])
     return out if inputs.dim() == 2 else out.view(out.shape[0], *inputs.shape[1:])
 
 
-def _column_of_weights(weight: Tensor, inputs: Tensor, positions: int) -> Tensor:
-    arguments.require_tensor("segment_sum", "weight", weight)
-    if not is_tracing() and weight.shape != (positions,):
-        raise ValueError(
-            f"segment_sum: weight must be [{positions}], one for each term, "
-            f"got {list(weight.shape)}"
-        )
+def _checked_sum(
+    backend: str,
+    inputs: Tensor,
+    weight: Tensor | None,
+    index: Tensor | None,
+    ptr: Tensor | None,
+    end: int | None,
+) -> Tensor:
+    rows = inputs.shape[0]
+    if index is None:
+        ptr = safe_ptr("segment_sum", ptr, end, inputs, rows)
+        spoiled = (ptr[-1] != rows).expand(ptr.shape[0] - 1).contiguous()
+        return weighted_sum(inputs, weight, CsrPattern(ptr, None), backend, spoiled)
+    positions = index.shape[0]
+    if ptr is not None:
+        arguments.require_reachable("segment_sum", "ptr", ptr, inputs.device)
+    if index.is_cpu and not (inputs if ptr is None else ptr).is_cpu:
+        if bounds_mode() != "warn":  # on the host, bad input raises at once
+            check_index(index, one_segment(positions, index), rows, _INDEX)
+        index = on_device(index, inputs.device)
+    ptr = safe_ptr("segment_sum", ptr, end, index, positions)
+    checked = ptr, *check_index(index, ptr, rows, _INDEX)
+    ptr, index, spoiled = (on_device(each, inputs.device) for each in checked)
+    return weighted_sum(inputs, weight, CsrPattern(ptr, index), backend, spoiled)
+
+
+_sum = Prepared("weighted_sum", _checked_sum)
+
+
+def widened_weight(function: str, weight: Tensor, inputs: Tensor, name: str) -> Tensor:
+    """The weights in the dtype that the sums are carried in."""
     wide = sum_dtype(inputs.dtype)
     from_autocast = weight.dtype == arguments.autocast_dtype(inputs)
     if weight.dtype != wide and not from_autocast:
-        arguments.require_like("segment_sum", "weight", weight, inputs)
-    arguments.require_beside("segment_sum", "weight", weight, inputs)
-    return weight.to(wide)[:, None]
+        arguments.require_like(function, "weight", weight, inputs, name)
+    arguments.require_beside(function, "weight", weight, inputs, name)
+    return weight.to(wide)

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from opsdispatch import Segments, explain, segment_matmul, segment_sum, typed_matmul
+from opsdispatch.core import prepared
 from opsdispatch.dispatch import selector
-from opsdispatch.ops.matmul import direct
 
 
 @pytest.fixture
@@ -14,7 +14,7 @@ def f(example, device):
     made = example(device, requires_grad=True)
     made.plan, made.bias = Segments.from_ptr([0, 1, 1, 3]).to(device), made.w.new_ones(3, 1)
     assert segment_matmul(made.x, made.plan, made.w).tolist() == made.out
-    assert segment_matmul(made.x, made.plan, made.w, made.bias).grad_fn.product
+    assert segment_matmul(made.x, made.plan, made.w, made.bias).grad_fn.variant
     return made
 
 
@@ -74,7 +74,7 @@ def test_memory_is_bounded(monkeypatch):
     monkeypatch.setattr(selector, "_CACHED_CHOICES", 3)
     for width in range(100, 108):
         segment_matmul(torch.ones(1, width), torch.tensor([0, 1]), torch.ones(1, width, 1))
-        assert 1 <= len(direct._remembered) <= 3
+        assert 1 <= len(prepared._variants) <= 3
 
 
 def test_compiled_autograd_follows_eager_calls():

@@ -1,0 +1,96 @@
+"""The hooks of torch's modules, and the inner workings of PyG's layers."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch_geometric.nn import HGTConv, MessagePassing
+
+from opsdispatch._compat import MISSING, USED, find
+
+_STOCK = "the layers run PyG's code"
+
+_MODULE_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+_MESSAGE_HOOKS = tuple(
+    f"_{step}_forward{when}_hooks"
+    for step in ("propagate", "message", "aggregate")
+    for when in ("_pre", "")
+)
+HGT_STEPS = "_cat", "_construct_src_node_feat"
+
+
+class _Probe(MessagePassing):
+    """Shows which attributes PyG gives a layer and its class."""
+
+    # propagate_type: (x: Tensor)
+
+    def __init__(self) -> None:
+        super().__init__()
+
+
+_layer = _Probe()
+for _name in (*_MODULE_HOOKS, "_parameters"):
+    find(f"torch.nn:Module.{_name}", _STOCK, on=_layer)
+for _name in (*_MESSAGE_HOOKS, "_orig_propagate", "_jinja_propagate"):
+    find(f"torch_geometric.nn:MessagePassing.{_name}", _STOCK, on=_layer)
+for _name in HGT_STEPS:
+    find(f"torch_geometric.nn:{HGTConv.__name__}.{_name}", _STOCK)
+_GLOBAL_HOOKS = [find(f"torch.nn.modules.module:_global{name}", _STOCK) for name in _MODULE_HOOKS]
+_set_templates = find("torch_geometric.nn:MessagePassing._set_jittable_templates", _STOCK)
+
+# Without any one of those, there is no telling whether a fused layer would skip the user's code.
+CAN_INSPECT = not any(USED[path] == _STOCK for path in MISSING)
+
+
+def has_hooks(module: Any) -> bool:
+    """Whether calling the module would run a hook, its own or a global one."""
+    return bool(
+        not CAN_INSPECT
+        or module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or any(_GLOBAL_HOOKS)
+    )
+
+
+def has_message_hooks(layer: Any) -> bool:
+    """Whether `propagate` would run a hook."""
+    return bool(
+        not CAN_INSPECT
+        or layer._propagate_forward_pre_hooks
+        or layer._propagate_forward_hooks
+        or layer._message_forward_pre_hooks
+        or layer._message_forward_hooks
+        or layer._aggregate_forward_pre_hooks
+        or layer._aggregate_forward_hooks
+    )
+
+
+def own_parameters(module: Any) -> Iterable[torch.Tensor | None]:
+    """As `parameters(recurse=False)`, only quicker. Call it only if `has_hooks` is false."""
+    values: Iterable[torch.Tensor | None] = module._parameters.values()
+    return values
+
+
+def is_generated(propagate: Callable[..., Any] | None, cls: Any) -> bool:
+    """Whether PyG wrote it for the class. It files a user's own under both of these names."""
+    generated = getattr(cls, "_jinja_propagate", False)
+    return propagate is generated and generated is not cls._orig_propagate
+
+
+def generate_propagate(layer: MessagePassing) -> None:
+    """Has PyG set up the layer's class, as it does in a constructor."""
+    if _set_templates is not None:
+        _set_templates(layer)
+
+
+def prepare_rgcn_for_scripting(layer: MessagePassing) -> None:
+    """PyG's `forward` scripts only once a call has set this, and a fused call does not."""
+    layer.__dict__.setdefault("_use_segment_matmul_heuristic_output", False)
+
+
+def remove_lazy_hook(layer: torch.nn.Module) -> None:
+    """Keeps a lazy `HeteroLinear` from initialising its weight at the next call."""
+    if hook := layer.__dict__.pop("_hook", None):
+        hook.remove()

@@ -1,0 +1,188 @@
+"""What stands in for a tensor while a program is recorded."""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
+
+from opsdispatch.core.sizes import NotRecordable, Size, value_of
+
+if TYPE_CHECKING:
+    from opsdispatch.core.recording import Recording
+
+Numbers = tuple[Any, ...]
+
+_ALLOCATION_ALIGNMENT = 64  # torch's least, on any device
+
+
+class _NewAddress(Size):
+    """The address of memory that the program allocates, of which only the alignment is known."""
+
+    def __mod__(self, other: int) -> Any:
+        return 0 if _ALLOCATION_ALIGNMENT % other == 0 else super().__mod__(other)
+
+
+def dense_strides(shape: Sequence[Any]) -> Numbers:
+    return tuple(math.prod(shape[place + 1 :]) for place in range(len(shape)))
+
+
+def _refuse(*args: object, **kwargs: object) -> NoReturn:
+    raise NotRecordable("an operation that only a real tensor has")
+
+
+class Buffer:
+    """An operand, an output or scratch memory of a program. Its sizes may be `Size`s.
+
+    It has the few methods of a tensor that primitives and their derivatives need. Any other raises
+    `NotRecordable`, and the core then runs the same code on real tensors.
+    """
+
+    layout = torch.strided
+    is_nested = is_meta = False
+
+    def __init__(
+        self,
+        recording: "Recording",
+        code: str,
+        shape: Sequence[Any],
+        dtype: torch.dtype,
+        device: torch.device,
+        strides: Sequence[Any] | None = None,
+        base: "Buffer | None" = None,
+    ) -> None:
+        self.recording = recording
+        self.code = code
+        """The Python that gives the tensor in the program."""
+        self.shape, self.dtype, self.device = tuple(shape), dtype, device
+        self.strides = dense_strides(self.shape) if strides is None else tuple(strides)
+        self.base: Buffer = self if base is None else base.base
+        """The buffer that this is a view of, from its first element."""
+        self.is_operand = self.requires_grad = False
+        self.is_cpu, self.is_cuda = device.type == "cpu", device.type == "cuda"
+        self._is_new = strides is None
+        self._address: Size | None = None
+
+    def dim(self) -> int:
+        return len(self.shape)
+
+    def numel(self) -> Any:
+        return math.prod(self.shape)
+
+    def stride(self) -> Numbers:
+        return self.strides
+
+    def element_size(self) -> int:
+        return self.dtype.itemsize
+
+    def is_floating_point(self) -> bool:
+        return self.dtype.is_floating_point
+
+    def recorded_bytes(self) -> int:
+        return math.prod(map(value_of, self.shape)) * self.dtype.itemsize
+
+    def data_ptr(self) -> Size:
+        base = self.base
+        if base._address is None:
+            code, guards = f"{base.code}.data_ptr()", self.recording.guards
+            if base.is_operand:
+                base._address = Size(self.recording.address_of(base), code, guards)
+            else:
+                base._address = _NewAddress(0, code, guards, is_late=True)
+        return base._address
+
+    def is_contiguous(self) -> bool:
+        if self._is_new:
+            return True
+        dense = dense_strides(self.shape)
+        if all(value_of(a) == value_of(b) for a, b in zip(self.strides, dense, strict=True)):
+            return self.strides == dense
+        # The stride of a dimension of one element, or of no elements at all, may be anything.
+        wrong = sum(
+            (size > 1) * (stride != right)
+            for size, stride, right in zip(self.shape, self.strides, dense, strict=True)
+        )
+        return bool(wrong * (self.numel() > 0) == 0)
+
+    def new_empty(self, *shape: Any, dtype: torch.dtype | None = None) -> "Buffer":
+        sizes = shape[0] if isinstance(shape[0], (tuple, list)) else shape
+        return self.recording.allocate(sizes, dtype or self.dtype, self.device)
+
+    def contiguous(self) -> "Buffer":
+        if self.is_contiguous():
+            return self
+        self._require_no_gradient()
+        out: Buffer = self.recording.compute(self.new_empty(self.shape), _contiguous, self)
+        return out
+
+    def long(self) -> "Buffer":
+        if self.dtype == torch.int64:
+            return self
+        out: Buffer = self.recording.compute(
+            self.new_empty(self.shape, dtype=torch.int64), _long, self
+        )
+        return out
+
+    def conj(self) -> "Buffer":
+        return _refuse() if self.dtype.is_complex else self
+
+    @property
+    def mT(self) -> "Buffer":
+        self._require_no_gradient()
+        (*sizes, rows, columns), (*strides, down, across) = self.shape, self.strides
+        return self._view(".mT", (*sizes, columns, rows), (*strides, across, down))
+
+    @property
+    def mH(self) -> "Buffer":
+        return self.conj().mT
+
+    def unsqueeze(self, dim: int) -> "Buffer":
+        """Only in front."""
+        assert dim == 0
+        view = self._view("[None]", (1, *self.shape), (self.numel(), *self.strides))
+        self.recording.note_linear(self, view, lambda grad: grad.squeeze(0))
+        return view
+
+    def squeeze(self, dim: int) -> "Buffer":
+        """Only in front."""
+        assert dim == 0 and self.shape[0] == 1
+        self._require_no_gradient()
+        return self._view("[0]", self.shape[1:], self.strides[1:])
+
+    def to(self, dtype: torch.dtype) -> "Buffer":
+        if dtype == self.dtype:
+            return self
+        out, before = self.recording.convert(self, None, dtype), self.dtype
+        self.recording.note_linear(self, out, lambda grad: grad.to(before))
+        return out
+
+    def __add__(self, other: "Buffer") -> "Buffer":
+        """Only of two buffers that are alike."""
+        if type(other) is not Buffer or (other.dtype, other.shape) != (self.dtype, self.shape):
+            _refuse()
+        out = self.recording.convert(self, other, self.dtype)
+        for term in self, other:
+            self.recording.note_linear(term, out, lambda grad: grad)
+        return out
+
+    def _view(self, suffix: str, shape: Numbers, strides: Numbers) -> "Buffer":
+        code = self.code + suffix
+        return Buffer(self.recording, code, shape, self.dtype, self.device, strides, self)
+
+    def _require_no_gradient(self) -> None:
+        if self.requires_grad and self.recording.is_taping:
+            _refuse()
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise NotRecordable(f"a buffer has no {name}")
+
+    __torch_function__ = classmethod(_refuse)
+    __getitem__ = __mul__ = __rmul__ = __radd__ = __sub__ = __rsub__ = __matmul__ = _refuse
+
+
+def _contiguous(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _long(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(torch.int64, memory_format=torch.contiguous_format)

@@ -1,0 +1,248 @@
+"""Turns a recording into two Python functions: one tests the guards, and one takes the steps.
+
+They are straight-line code, such as
+
+    def run(operands):
+        a0, a1, a2, = operands
+        s0 = a0.shape[0]
+        b1 = allocate_cuda((s0, 64), (64, 1), float32)
+        launches(b1.data_ptr(), a0.data_ptr(), a2.data_ptr(), a1.data_ptr(), s0)
+        return b1
+
+since a small call has time for little else. `Program.source` shows them.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from opsdispatch._compat.tensors import allocator, tensor_guard
+from opsdispatch.core.buffers import Buffer
+from opsdispatch.core.recording import Recording, Step
+from opsdispatch.core.sizes import NotRecordable, Size, fix_sizes, is_constant
+from opsdispatch.dispatch import explanation
+
+# Memory is freed only between a backend's calls, so the launches are split where so much is free.
+_BYTES_WORTH_A_CALL = 16 << 20
+
+
+class Program:
+    """The steps of a call, for all operands that meet its guards."""
+
+    def __init__(self, name: str, recording: Recording, results: Any) -> None:
+        with recording.active():
+            steps = list(_joined(recording.steps, results))
+        fix_sizes(recording.guards)
+        constants: dict[str, Any] = {}
+        self.source = _write_test(recording, constants) + _write_run(
+            recording, steps, results, constants
+        )
+        # The file's name puts its frames among our own, which error messages skip.
+        exec(compile(self.source, str(Path(__file__).with_name(f"<{name}>")), "exec"), constants)
+        self.takes: Callable[[list[Any]], bool] = constants["takes"]
+        self.run: Callable[[list[Any]], Any] = constants["run"]
+        """It empties the list, so that it can free an operand that nobody else holds."""
+
+
+def _buffers(value: Any) -> Iterator[Buffer]:
+    """The buffers whose memory the arguments or results use."""
+    if type(value) is Buffer:
+        yield value.base
+    elif isinstance(value, (list, tuple)):
+        for each in value:
+            yield from _buffers(each)
+
+
+def _last_uses(steps: Sequence[Step], results: Any) -> list[list[Buffer]]:
+    """For each step, the buffers that nothing needs after it."""
+    last = {each: place for place, step in enumerate(steps) for each in _buffers(step[1:3])}
+    kept, dying = set(_buffers(results)), [[] for _ in steps]  # type: ignore[var-annotated]
+    for buffer, place in last.items():
+        if buffer not in kept:
+            dying[place].append(buffer)
+    return dying
+
+
+class _Joined(Step):
+    """Several kernels as one call, whose `args` are its numbers and then the buffers it uses."""
+
+
+def _joined(steps: Sequence[Step], results: Any) -> Iterator[Step]:
+    """The steps, with each run of kernels that their backend can launch together as one."""
+    pending: list[Step] = []
+    for step, dying in zip(steps, _last_uses(steps, results), strict=True):
+        if pending and _joiner(step) != _joiner(pending[0]):
+            yield from _join(pending)
+        pending.append(step)
+        if any(each.recorded_bytes() >= _BYTES_WORTH_A_CALL for each in dying):
+            yield from _join(pending)
+    yield from _join(pending)
+
+
+def _joiner(step: Step) -> object:
+    return step.choice and step.choice.join and (step.choice.join, step.choice.device_index)
+
+
+def _join(pending: list[Step]) -> list[Step]:
+    steps, pending[:] = list(pending), []
+    if not steps or steps[0].choice is None or steps[0].choice.join is None:
+        return steps
+    try:
+        function, numbers, workspace = steps[0].choice.join([step[:2] for step in steps])
+    except NotRecordable:
+        return steps
+    return [_Joined(function, (numbers, [step.args for step in steps], workspace))]
+
+
+class _Writer:
+    """The lines of one function. Each size is worked out once, before its first use."""
+
+    def __init__(self, name: str, recording: Recording, constants: dict[str, Any]) -> None:
+        self._constants = constants
+        self._known: dict[int, bool] = {}
+        self._names: dict[int, str] = {}
+        self._by_code: dict[str, str] = {}
+        self._lines = [f"def {name}(operands):"]
+        self.add("".join(f"a{place}, " for place in range(len(recording.operands))) + "= operands")
+
+    def add(self, line: str) -> None:
+        self._lines.append(f"    {line}")
+
+    def text(self) -> str:
+        return "\n".join(self._lines) + "\n"
+
+    def is_constant(self, size: Size) -> bool:
+        return is_constant(size, self._known)
+
+    def code(self, value: Any) -> str:
+        if isinstance(value, Size):
+            return self._size(value)
+        if type(value) is Buffer:
+            return value.code
+        if type(value) in (list, tuple):
+            items = "".join(f"{self.code(each)}, " for each in value)
+            return f"[{items}]" if type(value) is list else f"({items})"
+        if value is None or type(value) in (bool, int):
+            return repr(value)
+        name = f"c{len(self._constants)}"
+        self._constants[name] = value
+        return name
+
+    def _size(self, wanted: Size) -> str:
+        pending = [wanted]
+        while pending:
+            size = pending[-1]
+            if id(size) in self._names:
+                pending.pop()
+            elif self.is_constant(size):
+                self._names[id(size)] = repr(size.value)
+            elif unnamed := [
+                t for t in size.terms if isinstance(t, Size) and id(t) not in self._names
+            ]:
+                pending += unnamed
+            else:
+                self._names[id(size)] = self._variable(self._expression(size))
+        return self._names[id(wanted)]
+
+    def _expression(self, size: Size) -> str:
+        if not size.terms:
+            return size.code
+        left, right = (self._names.get(id(term)) or repr(term) for term in size.terms)
+        if (size.code, left) in (("*", "1"), ("+", "0")):
+            return right
+        if (size.code, right) in (("*", "1"), ("+", "0"), ("//", "1")):
+            return left
+        return f"{left} {size.code} {right}"
+
+    def _variable(self, expression: str) -> str:
+        if expression.isidentifier():
+            return expression
+        if expression not in self._by_code:
+            self._by_code[expression] = f"s{len(self._by_code)}"
+            self.add(f"{self._by_code[expression]} = {expression}")
+        return self._by_code[expression]
+
+
+def _write_test(recording: Recording, constants: dict[str, Any]) -> str:
+    writer = _Writer("takes", recording, constants)
+    # torch's guard refuses a tensor that comes twice, so each repeat goes to a further guard.
+    groups: list[dict[int, tuple[Buffer, torch.Tensor]]] = []
+    for place, (operand, example) in enumerate(
+        zip(recording.operands, recording.examples, strict=True)
+    ):
+        if operand is None:
+            writer.add(f"if a{place} is not None: return False")
+        elif isinstance(operand, Size):
+            differs = f" or a{place} != {example}" * operand.is_fixed
+            writer.add(f"if type(a{place}) is not int{differs}: return False")
+        else:
+            if all(id(example) in group for group in groups):
+                groups.append({})
+            next(each for each in groups if id(example) not in each)[id(example)] = operand, example
+    for group in groups:
+        buffers, tensors = zip(*group.values(), strict=True)
+        sizes, strides = (
+            [[size.value if size.is_fixed else None for size in getattr(b, what)] for b in buffers]
+            for what in ("shape", "strides")
+        )
+        guard = writer.code(tensor_guard(tensors, sizes, strides))
+        writer.add(f"if not {guard}{writer.code(buffers)}: return False")
+    tested = set()
+    for condition in recording.guards:
+        if not writer.is_constant(condition) and (name := writer.code(condition)) not in tested:
+            tested.add(name)
+            writer.add(f"if not {name}: return False")
+    writer.add("return True")
+    return writer.text()
+
+
+def _write_run(
+    recording: Recording, steps: Sequence[Step], results: Any, constants: dict[str, Any]
+) -> str:
+    writer, made = _Writer("run", recording, constants), set[Buffer]()
+    writer.add("operands.clear()")
+    if recording.choices:
+        listeners, record = writer.code(explanation.Listening), writer.code(explanation.record)
+        writer.add(f"if {listeners}.count: {record}(*{writer.code(tuple(recording.choices))})")
+    # Every size of an operand is read first, since the operand may be freed on the way.
+    for size in _early_sizes([[step.args for step in steps], results]):
+        writer.code(size)
+
+    def allocate(value: Any) -> None:
+        for buffer in _buffers(value):
+            if not buffer.is_operand and buffer not in made:
+                made.add(buffer)
+                args = writer.code((buffer.shape, buffer.strides, buffer.dtype))
+                writer.add(f"{buffer.code} = {writer.code(allocator(buffer.device))}{args}")
+
+    for step, dying in zip(steps, _last_uses(steps, results), strict=True):
+        allocate(step.args)
+        args = tuple(step.args[0]) if isinstance(step, _Joined) else step.args
+        targets = "" if step.results is None else f"{writer.code(step.results)} = "
+        writer.add(f"{targets}{writer.code(step.function)}{writer.code(args)}")
+        made.update(_buffers(step.results))
+        if dying and step is not steps[-1]:
+            writer.add("del " + ", ".join(buffer.code for buffer in dying))
+    allocate(results)
+    writer.add(f"return {writer.code(results)}")
+    return writer.text()
+
+
+def _early_sizes(value: Any) -> Iterator[Size]:
+    """The sizes and strides of operands that the value's numbers and new buffers depend on."""
+    pending, seen = [value], set()
+    while pending:
+        each = pending.pop()
+        if id(each) in seen:
+            continue
+        seen.add(id(each))
+        if isinstance(each, (list, tuple)):
+            pending += each
+        elif type(each) is Buffer and not each.base.is_operand:
+            pending += each.base.shape
+        elif isinstance(each, Size):
+            pending += each.terms
+            if not (each.terms or each.is_late):
+                yield each

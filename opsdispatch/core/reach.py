@@ -1,0 +1,30 @@
+"""Keeps an unused output from stopping `DistributedDataParallel`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opsdispatch._compat.modes import ddp_expects_every_parameter, needs_operators
+
+
+class _Tie(torch.autograd.Function):
+    """The identity. Through it, a backward pass from any output reaches the nodes of all."""
+
+    @staticmethod
+    def forward(ctx: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        return tuple(each.detach() for each in tensors)  # not views, which could not be written to
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        return grads
+
+
+def tied_for_ddp(outputs: Sequence[Tensor]) -> list[Tensor]:
+    """The same values, whose parameters are all reached if DDP would otherwise wait for some."""
+    if needs_operators() or not ddp_expects_every_parameter():
+        return list(outputs)
+    tied = iter(_Tie.apply(*(each for each in outputs if each.requires_grad)))
+    return [next(tied) if each.requires_grad else each for each in outputs]

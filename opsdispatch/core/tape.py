@@ -1,0 +1,115 @@
+"""The backward pass of a recorded function, put together from its primitives' derivatives."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from opsdispatch.core.buffers import Buffer
+from opsdispatch.core.recording import Recording
+from opsdispatch.core.sizes import Size
+
+
+class _Kept(NamedTuple):
+    """An argument that the forward pass keeps, by its place among the tensors or the sizes."""
+
+    place: int
+    is_size: bool
+
+
+class _Entry(NamedTuple):
+    derivatives: Any
+    args: tuple[Any, ...]
+    """Constants and `_Kept`s, with None for what the derivatives can do without."""
+    inputs: tuple[int, ...]
+    """The number of each argument that needs a gradient, and -1 for the others."""
+    outputs: tuple[int, ...]
+
+
+class Tape:
+    """Values are numbered: first the operands, and then what the function made of them."""
+
+    def __init__(self, recording: Recording, results: Any) -> None:
+        self._operands = len(recording.operands)
+        numbers = {
+            id(each): place for place, each in enumerate(recording.operands) if each is not None
+        }
+        made = [each for application in recording.tape for each in application.outputs]
+        numbers |= {id(each): self._operands + place for place, each in enumerate(made)}
+        self._values = self._operands + len(made)
+        tensors: list[Any] = []
+        sizes: list[Any] = []
+        places: dict[int, _Kept] = {}
+
+        def kept(arg: Any) -> Any:
+            if not isinstance(arg, (Buffer, Size)):
+                return arg
+            if id(arg) not in places:
+                store = sizes if isinstance(arg, Size) else tensors
+                places[id(arg)] = _Kept(len(store), store is sizes)
+                store.append(arg)
+            return places[id(arg)]
+
+        self._entries = []
+        for derivatives, args, outputs in reversed(recording.tape):
+            needs = tuple(type(arg) is Buffer and arg.requires_grad for arg in args)
+            unused = set(derivatives.unused(needs))
+            self._entries.append(
+                _Entry(
+                    derivatives,
+                    tuple(None if place in unused else kept(arg) for place, arg in enumerate(args)),
+                    tuple(numbers[id(a)] if n else -1 for a, n in zip(args, needs, strict=True)),
+                    tuple(numbers[id(each)] for each in outputs),
+                )
+            )
+        self.is_recordable = all(entry.derivatives.is_recordable for entry in self._entries)
+        self._structure = None if type(results) is Buffer else type(results)
+        outputs = [results] if self._structure is None else list(results)
+        self._count = len(outputs)
+        # As outputs of the node, kept values take part in derivatives of the backward pass.
+        outputs += [t for t in tensors if t.requires_grad and not t.is_operand and t not in outputs]
+        self._outputs = [numbers.get(id(each), -1) for each in outputs]
+        self._tensors = len(tensors)
+        self._sources = [[numbers.get(id(each), -1) for each in kind] for kind in (tensors, sizes)]
+        self._results: Any = tuple(outputs), tuple(tensors), tuple(sizes)
+
+    def take_results(self) -> Any:
+        """What the forward program returns: the node's outputs, the kept tensors and the sizes."""
+        results, self._results = self._results, None  # they hold the recording, and its operands
+        return results
+
+    def unpack(self, outputs: Sequence[Any]) -> Any:
+        """The function's results, given the node's outputs."""
+        return outputs[0] if self._structure is None else self._structure(outputs[: self._count])
+
+    def kept_operands(self, operands: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        tensors, sizes = self._sources
+        return [operands[place] for place in tensors], [operands[place] for place in sizes]
+
+    def backward(self, *given: Any) -> list[Any]:
+        """The operands' gradients, given the outputs', then the kept tensors and sizes."""
+        first = len(self._outputs)
+        kept = given[first : first + self._tensors], given[first + self._tensors :]
+        grads: list[Any] = [None] * self._values
+        for number, grad in zip(self._outputs, given, strict=False):
+            if number >= 0:
+                grads[number] = grad
+        for entry in self._entries:
+            upstream = [grads[number] for number in entry.outputs]
+            if all(grad is None for grad in upstream):
+                continue
+            args = [kept[a.is_size][a.place] if type(a) is _Kept else a for a in entry.args]
+            for needs in self._rounds(entry):
+                found = entry.derivatives.backward(args, needs, *upstream)
+                for number, is_needed, grad in zip(entry.inputs, needs, found, strict=False):
+                    if is_needed and grad is not None:
+                        grads[number] = grad if grads[number] is None else grads[number] + grad
+        return grads[: self._operands]
+
+    def _rounds(self, entry: _Entry) -> list[tuple[bool, ...]]:
+        """Which gradients to ask for. A first argument that the function made comes last.
+
+        Such rows can then be freed, once the weights have their gradient, before theirs is made.
+        """
+        needs = tuple(number >= 0 for number in entry.inputs)
+        if entry.inputs[0] >= self._operands and any(needs[1:]):
+            return [(False, *needs[1:]), (True, *[False] * (len(needs) - 1))]
+        return [needs]

@@ -1,0 +1,185 @@
+"""`Edges`: the plan of one graph."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opsdispatch._compat.autograd import register_pytree
+from opsdispatch._compat.modes import has_values, is_traced, is_tracing
+from opsdispatch._compat.tensors import version
+from opsdispatch.core.arguments import integer_tensor
+from opsdispatch.core.settings import bounds_mode
+from opsdispatch.plans.bounds import begin_call
+from opsdispatch.plans.checks import fit_for_training, is_capturing, on_device, sent_to_host
+from opsdispatch.plans.csr import Csr, check_ends, to_csr
+
+
+class Edges:
+    """The plan of a graph, checked and built once, for any number of calls.
+
+    It owns its data: later writes to `edge_index` do not reach it.
+
+    Args:
+        edge_index: `[2, E]` integers, with the sources in row 0 and the targets in row 1.
+        size: the numbers of sources and of targets.
+    """
+
+    __slots__ = ("_kept", "_size", "_sources", "_targets", "_versions", "_views")
+
+    def __init__(self, edge_index: Any, size: tuple[int, int]) -> None:
+        begin_call()
+        if not isinstance(size, (tuple, list)) or len(size) != 2:
+            raise TypeError(f"Edges: size must be (sources, targets), got {size!r}")
+        counts = node_count("Edges", "size[0]", size[0]), node_count("Edges", "size[1]", size[1])
+        self._check("Edges", edge_index, counts)
+        self._finish()
+
+    def to(self, device: torch.device | str | int) -> "Edges":
+        """The same plan on another device, which saves a host plan its copy at every call."""
+        plan = self._trusted("Edges.to")
+        with fit_for_training():
+            ends = plan._sources.to(device), plan._targets.to(device)
+        if ends[0] is plan._sources:
+            return plan
+        moved = _from_ends(*ends, plan._size, plan._kept)
+        moved._finish()
+        return moved
+
+    def __repr__(self) -> str:
+        return f"Edges(sources={self._sources}, targets={self._targets}, size={self._size})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unflatten, _flatten(self)
+
+    def _check(self, function: str, edge_index: Any, size: tuple[int, int]) -> None:
+        edge_index = integer_tensor(function, "edge_index", edge_index)
+        if not is_tracing() and (edge_index.dim() != 2 or edge_index.shape[0] != 2):
+            raise ValueError(f"{function}: edge_index must be [2, E], got {list(edge_index.shape)}")
+        label = f"{function}:edge_index[0]|edge_index[1]|"
+        with fit_for_training():
+            ends = check_ends(edge_index, *size, not is_traced(), label)
+        has_raised = has_values(ends[0]) and bounds_mode() in _RAISE_AT_ONCE[ends[0].is_cuda]
+        self._set(ends[0], ends[1], size, ends[0].shape[0] if has_raised else None)
+
+    def _set(self, sources: Tensor, targets: Tensor, size: tuple[int, int], kept: Any) -> None:
+        self._sources, self._targets, self._size = sources, targets, size
+        """An end that was out of range is -1."""
+        self._kept = kept
+        """How many edges were good: a number, or on its way from a GPU, or None."""
+        self._views: dict[str, Any] = {}
+        # A pytree map gets the tensors themselves, and may replace them or write to them.
+        self._versions: tuple[int, ...] | None = self._present_versions()
+
+    def _finish(self) -> None:
+        """Builds what every later call will need."""
+        ptr = self._by_target().ptr
+        if self._kept is None and has_values(ptr) and not is_capturing(ptr):
+            self._kept = sent_to_host(ptr[-1]) if ptr.is_cuda else int(ptr[-1])
+
+    def _present_versions(self) -> tuple[int, ...]:
+        return () if is_traced() else (version(self._sources), version(self._targets))
+
+    def _trusted(self, function: str) -> "Edges":
+        """This plan, checked again if its tensors may have changed."""
+        if is_traced():  # an exported program will be given other tensors
+            if self._versions is not None and not torch.compiler.is_exporting():
+                return self
+        elif self._versions in (self._present_versions(), ()):
+            return self
+        ends = self._sources, self._targets
+        if not is_tracing() and ends[0].shape != ends[1].shape:
+            shapes = " and ".join(str(list(each.shape)) for each in ends)
+            raise ValueError(f"{function}: the Edges has sources and targets of shapes {shapes}")
+        plan = self if has_values(ends[0]) and not is_capturing(ends[0]) else Edges.__new__(Edges)
+        plan._check(function, torch.stack(ends), self._size)
+        if plan is self:
+            self._finish()
+        return plan
+
+    def _is_sound(self) -> bool:
+        """Whether it is known, without waiting for a GPU, that no edge was bad."""
+        if is_traced() or self._kept is None:
+            return False
+        if type(self._kept) is not int and int(self._kept) >= 0:
+            self._kept = int(self._kept)
+        return type(self._kept) is int and self._kept == self._sources.shape[0]
+
+    def _view(self, name: str, build: Callable[[], Any]) -> Any:
+        if name in self._views:
+            return self._views[name]
+        with fit_for_training():
+            view = build()
+        # What a tracer or a CUDA graph makes belongs to it, and has no values yet.
+        if has_values(self._sources) and not is_capturing(self._sources):
+            self._views[name] = view
+        return view
+
+    def _by_target(self) -> Csr:
+        csr: Csr = self._view("csr", lambda: to_csr(self._targets, self._size[1], self._sources))
+        return csr
+
+    def _by_source(self) -> Csr:
+        csc: Csr = self._view("csc", lambda: to_csr(self._sources, self._size[0], self._targets))
+        return csc
+
+
+_RAISE_AT_ONCE = {False: ("raise", "strict"), True: ("strict",)}  # by whether it is on a GPU
+
+
+def node_count(function: str, name: str, value: Any) -> int:
+    if not isinstance(value, (int, torch.SymInt)) and not is_tracing():
+        if not hasattr(value, "__index__"):
+            raise TypeError(f"{function}: {name} must be an integer, got {type(value).__name__}")
+        value = operator.index(value)
+    if not is_tracing() and value < 0:
+        raise ValueError(f"{function}: {name} must be 0 or more, got {value}")
+    count: int = value
+    return count
+
+
+def _from_ends(sources: Tensor, targets: Tensor, size: tuple[int, int], kept: Any) -> Edges:
+    plan = Edges.__new__(Edges)
+    plan._set(sources, targets, size, kept)
+    return plan
+
+
+def read_edges(function: str, edges: Any, size: tuple[int, int], device: torch.device) -> Edges:
+    """An `edges` argument as a plan on the device. `size` is for a bare edge index."""
+    if isinstance(edges, Edges):
+        plan = edges._trusted(function)
+    else:
+        plan = Edges.__new__(Edges)
+        plan._check(function, edges, size)
+    if plan._sources.device == device:
+        return plan
+    if not plan._sources.is_cpu:
+        raise ValueError(
+            f"{function}: edges must be on the host or on the device of the features, {device}, "
+            f"got {plan._sources.device}"
+        )
+    ends = on_device(plan._sources, device), on_device(plan._targets, device)
+    return _from_ends(*ends, plan._size, None if is_traced() else plan._kept)
+
+
+def _flatten(edges: Edges) -> tuple[list[Tensor], str]:
+    # As text, the size comes back from a saved program as it went in.
+    return [edges._sources, edges._targets], f"{edges._size[0]}x{edges._size[1]}"
+
+
+def _unflatten(tensors: Any, size: str) -> Edges:
+    plan = Edges.__new__(Edges)
+    plan._sources, plan._targets = tensors
+    sources, targets = size.split("x")
+    plan._size, plan._kept, plan._views, plan._versions = (
+        (int(sources), int(targets)),
+        None,
+        {},
+        None,
+    )
+    return plan
+
+
+register_pytree(Edges, ("_sources", "_targets"), _flatten, _unflatten)

@@ -1,0 +1,247 @@
+"""The graph plan, which serves all edge types of a layer and every layer with those edges."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from opsdispatch._compat.autograd import new_dynamic_size
+from opsdispatch._compat.modes import has_values, is_eager, is_traced
+from opsdispatch.core.operator import Operator
+from opsdispatch.core.settings import bounds_mode
+from opsdispatch.plans import bounds, cache
+from opsdispatch.plans.checks import (
+    fit_for_training,
+    group_by_key,
+    is_capturing,
+    one_segment,
+    segments_at,
+)
+from opsdispatch.plans.csr import Csr, index_dtype, to_csr
+from opsdispatch.plans.pairs import (
+    Copy,
+    Graph,
+    Pairs,
+    has_changed,
+    report_bad_edge,
+    sort_into_pairs,
+)
+from opsdispatch.plans.pattern import CsrPattern
+
+
+class GraphPlan:
+    """A graph's pairs, and the further views that are made when a layer first needs them."""
+
+    def __init__(
+        self, pairs: Pairs, sources: int, counts: Tensor | None = None, csc: Csr | None = None
+    ) -> None:
+        self.pairs, self.sources, self.targets = pairs, sources, pairs.target_ptr.shape[0] - 1
+        self.counts = counts
+        """Under CUDA graph capture, the true numbers of pairs and edges; `pairs` has spare room."""
+        self._csc = csc
+        self._all_targets: Tensor | None = None
+        self._parts: dict[int, tuple[Tensor, Tensor]] = {}
+        self._blocks: dict[int, list[GraphPlan]] = {}
+
+    def by_source(self) -> Csr:
+        """The transposed view. Its columns are pairs, and its values their inverse degrees."""
+        if self._csc is None:
+            pairs, limit = self.pairs, None if self.counts is None else self.counts[1:]
+            with fit_for_training():
+                entries = pairs.edge_pair, pairs.inverse_degree, limit
+                self._csc = to_csr(pairs.edge_source, self.sources, *entries)
+        return self._csc
+
+    def all_targets(self) -> Tensor:
+        """The offsets of one segment that has every target."""
+        if self._all_targets is None:
+            with fit_for_training():
+                self._all_targets = one_segment(self.targets, self.pairs.type_ptr)
+        return self._all_targets
+
+    def pairs_to_sources(self) -> CsrPattern:
+        csc, pairs = self.by_source(), self.pairs
+        positions = torch.arange(csc.order.shape[0], device=csc.order.device, dtype=csc.order.dtype)
+        back = pairs.pair_ptr, pairs.edge_source, positions.scatter(0, csc.order.long(), positions)
+        return CsrPattern(csc.ptr, csc.index, csc.owner, *back)
+
+    def targets_to_pairs(self) -> CsrPattern:
+        p = self.pairs
+        return CsrPattern(p.unit_ptr, p.pair_target, None, p.target_ptr, p.target_pairs)
+
+    def pair_types(self) -> Tensor:
+        """The type of each pair. Spare pairs, which have no edges, count as of the last."""
+        ptr = self.pairs.type_ptr
+        pairs = torch.arange(self.pairs.pair_target.shape[0], device=ptr.device)
+        return segments_at(ptr, pairs).clamp(max=ptr.shape[0] - 2)
+
+    def by_type_and_part(self, parts: int) -> tuple[Tensor, Tensor]:
+        """The offsets and order for the pairs' rows cut into parts, each of its own type."""
+        if parts not in self._parts:
+            with fit_for_training():
+                types = self.pair_types()
+                keys = types[:, None] * parts + torch.arange(parts, device=types.device)
+                count = (self.pairs.type_ptr.shape[0] - 1) * parts
+                self._parts[parts] = group_by_key(keys.flatten(), count, "layer:edge_type")
+        return self._parts[parts]
+
+    def has_values(self) -> bool:
+        """Whether the host knows the number of pairs, and may read the tensors."""
+        return self.counts is None and is_eager(self.pairs.type_ptr)
+
+    def spoil_if_faulty(self, out: Tensor) -> Tensor:
+        """A replay of a CUDA graph cannot raise an error, so a bad edge makes its result NaN."""
+        if self.counts is None or bounds_mode() == "warn":
+            return out
+        return out.masked_fill(self.counts[1] != self.pairs.edge_order.shape[0], math.nan)
+
+    def in_blocks(self, most: int) -> list["GraphPlan"]:
+        """Plans of at most so many pairs each, which together have all the edges."""
+        length = 1 << most.bit_length() - 1  # so that layers of other widths may share them
+        if length not in self._blocks:
+            with fit_for_training():
+                self._blocks[length] = list(self._cut(length))
+        return self._blocks[length]
+
+    def _cut(self, length: int) -> Iterator["GraphPlan"]:
+        whole, count = self.pairs, self.pairs.pair_target.shape[0]
+        firsts = [*range(0, count, length), count]
+        edges = [*whole.pair_ptr[:count:length].tolist(), whole.edge_order.shape[0]]
+        for (first, last), span in zip(*map(itertools.pairwise, (firsts, edges)), strict=True):
+            own, targets = slice(*span), whole.pair_target[first:last]
+            by_target = to_csr(targets, self.targets)
+            pairs = Pairs(
+                (whole.type_ptr - first).clamp_(0, last - first),
+                whole.pair_ptr[first : last + 1] - span[0],
+                whole.unit_ptr[: last - first + 1],
+                targets,
+                by_target.ptr,
+                by_target.order,
+                whole.edge_order[own],
+                whole.edge_pair[own] - first,
+                whole.edge_source[own],
+                whole.inverse_degree[own],
+            )
+            yield GraphPlan(pairs, self.sources)
+
+
+def find_plan(
+    layer: str,
+    edge_indices: list[Tensor],
+    edge_type: Tensor | None,
+    graph: Graph,
+    with_transpose: bool,
+) -> GraphPlan:
+    """The plan of a graph, reused if the graph is as it was.
+
+    Without `edge_type`, each edge index is one type. On a GPU this waits for the device once,
+    unless a CUDA graph is being captured. `with_transpose` says that `by_source` will be needed.
+    """
+    bounds.begin_call()
+    if has_values(edge_indices[0]):
+        return current_plan(layer, edge_indices, edge_type, graph)
+    # The compiler merges equal operators, and would then lose the sizes that the second one made.
+    # It leaves `empty` alone.
+    token = torch.empty(0, device="cpu")
+    nodes, narrow = [graph.sources, graph.targets], not is_traced()
+    options = graph.types, graph.is_reversed, graph.dtype, narrow, with_transpose, layer
+    found = _operator(edge_indices, edge_type, token, nodes, list(graph.spans), *options)
+    pairs, rest = Pairs(*found[: len(Pairs._fields)]), found[len(Pairs._fields) :]
+    return GraphPlan(pairs, graph.sources, csc=Csr(*rest) if with_transpose else None)
+
+
+def current_plan(
+    layer: str, edge_indices: list[Tensor], edge_type: Tensor | None, graph: Graph
+) -> GraphPlan:
+    """`find_plan`, for tensors that have values."""
+    tensors = edge_indices if edge_type is None else [*edge_indices, edge_type]
+    if is_capturing(tensors[0]):
+        label = _label(layer, len(edge_indices), edge_type)
+        _, pairs, counts = sort_into_pairs(edge_indices, edge_type, graph, label)
+        return GraphPlan(pairs, graph.sources, counts)
+    key = graph, *[each.shape[1] for each in edge_indices]
+    if kept := cast(tuple[Copy, GraphPlan] | None, cache.find(tensors, key)):
+        if not has_changed(kept[0], edge_indices, edge_type, graph):
+            return kept[1]
+        cache.forget(tensors, key)
+    del kept  # before its successor takes memory
+    with fit_for_training():
+        copy, pairs, counts = sort_into_pairs(edge_indices, edge_type, graph, None)
+        pair_count, edge_count = counts.tolist()
+        plan = GraphPlan(pairs.cut_to(pair_count, edge_count), graph.sources)
+    if edge_count < copy.types.shape[0]:
+        label = _label(layer, len(edge_indices), edge_type)
+        report_bad_edge(copy, edge_indices, edge_type, graph, label)
+    else:
+        cache.keep(tensors, key, (copy, plan), _bytes_at_most(copy, graph))
+    return plan
+
+
+def _bytes_at_most(copy: Copy, graph: Graph) -> int:
+    """With the transposed view, and as many pairs as edges."""
+    per_edge = 11 * copy.types.element_size() + 2 * graph.dtype.itemsize + 16
+    return per_edge * copy.types.shape[0] + 8 * (graph.sources + graph.targets + graph.types)
+
+
+def _label(layer: str, count: int, edge_type: Tensor | None) -> str:
+    places = [f"in entry {place} of edge_index_dict, " for place in range(count)]
+    ends = (f"{at}edge_index[0]|{at}edge_index[1]|edge_type" for at in places)
+    return f"{layer}:" + (
+        "|".join(ends) if edge_type is None else "edge_index[0]|edge_index[1]|edge_type"
+    )
+
+
+def _run(
+    edge_indices: list[Tensor],
+    edge_type: Tensor | None,
+    token: Tensor,
+    nodes: Sequence[int],
+    spans: Sequence[int],
+    *options: Any,
+) -> list[Tensor]:
+    types, is_reversed, dtype, narrow, with_transpose, layer = options
+    if is_capturing(edge_indices[0]):
+        raise RuntimeError(
+            f"{layer} can be captured in a CUDA graph only in eager mode: a compiled or traced "
+            "program waits for the GPU to learn the number of pairs"
+        )
+    graph = Graph(types, nodes[0], nodes[1], tuple(spans), is_reversed, dtype)
+    plan = current_plan(layer, edge_indices, edge_type, graph)
+    found = [*plan.pairs, *(plan.by_source() if with_transpose else ())]
+    # Copies, since a compiled program may reuse the memory of an operator's outputs.
+    return [x.long() if x.dtype == torch.int32 and not narrow else x.clone() for x in found]
+
+
+def _shapes(
+    edge_indices: list[Tensor],
+    edge_type: Tensor | None,
+    token: Tensor,
+    nodes: Sequence[int],
+    spans: Sequence[int],
+    *options: Any,
+) -> list[Tensor]:
+    types, _, dtype, narrow, with_transpose, _ = options
+    (sources, targets), given = nodes, sum(each.shape[1] for each in edge_indices)
+    wide, pairs, edges = torch.int64, new_dynamic_size(), new_dynamic_size()
+    index = index_dtype(given, sources, targets, types * targets) if narrow else wide
+    by_edge = [((edges,), index)] * 3 + [((edges, 1), dtype)]
+    forms = [((types + 1,), wide), ((pairs + 1,), wide), ((pairs + 1,), wide), ((pairs,), index)]
+    forms += [((targets + 1,), wide), ((pairs,), index), *by_edge]
+    if with_transpose:
+        forms += [((sources + 1,), wide), *by_edge, ((sources,), torch.bool)]
+    return [edge_indices[0].new_empty(shape, dtype=kind) for shape, kind in forms]
+
+
+PLAN_TAGS = torch.Tag.dynamic_output_shape, torch.Tag.cudagraph_unsafe
+
+_operator = Operator(
+    "plan_graph(Tensor[] edge_indices, Tensor? edge_type, Tensor token, SymInt[] nodes, "
+    "SymInt[] spans, int types, bool is_reversed, ScalarType dtype, bool narrow, "
+    "bool with_transpose, str layer) -> Tensor[]",
+    _run,
+    _shapes,
+    tags=PLAN_TAGS,
+)

@@ -1,0 +1,50 @@
+"""`CsrPattern`: where a sparse matrix has entries."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from opsdispatch.plans.checks import group_by_key, segments_at
+
+
+class CsrPattern(NamedTuple):
+    """A checked pattern: position `j` of a segment of `ptr` links it to row `index[j]`.
+
+    The other fields spare a backward pass the work of finding them.
+    """
+
+    ptr: Tensor
+    index: Tensor | None  # type: ignore[assignment]
+    owner: Tensor | None = None
+    """The segment of each position."""
+    back_ptr: Tensor | None = None
+    """With `back_index`, the transposed pattern (CSC)."""
+    back_index: Tensor | None = None
+    back_order: Tensor | None = None
+    """The position of each of its entries, unless that is the same or they carry no weights."""
+
+    def owners(self, rows: int) -> Tensor:
+        if self.owner is not None:
+            return self.owner
+        device = self.ptr[-1].device
+        positions = torch.arange(rows if self.index is None else self.index.shape[0], device=device)
+        # Even the positions that a bad `ptr` left out get a segment.
+        return segments_at(self.ptr, positions).clamp(max=torch.sym_max(self.ptr.shape[0] - 2, 0))
+
+    def transposed(self, rows: int, weight: Tensor | None) -> tuple["CsrPattern", Tensor | None]:
+        """The pattern from rows to segments, and its weights."""
+        ptr, index, order = self.back_ptr, self.back_index, self.back_order
+        if ptr is None:
+            index = self.owners(rows)
+            if self.index is None:
+                ptr = torch.arange(rows + 1, device=index.device)
+            else:
+                # A bad index has become 0, even where there is no such row.
+                ptr, order = group_by_key(self.index, torch.sym_max(rows, 1), "segment_sum:index")
+                ptr, index = ptr[: rows + 1], index[order]
+        elif weight is None:
+            return CsrPattern(ptr, index, None, self.ptr, self.index), None
+        if weight is not None and order is not None:
+            weight = weight.index_select(0, order)
+        return CsrPattern(ptr, index), weight
