@@ -11,12 +11,15 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from opsdispatch.backends.cpu import tuning
 from opsdispatch.backends.cpu.ops.grouped import Tensors
 from opsdispatch.plugin import Device, Problem, sum_dtype
 
 DTYPES = (torch.float64, torch.float32, torch.bfloat16)
+
+_AMX_TILE_WIDTH = 32  # in bfloat16 elements
 
 
 def should_not(problem: Problem, device: Device) -> Iterator[str]:
@@ -55,7 +58,7 @@ def _rows(tensor: Tensor, order: Tensor | None, span: slice) -> Tensor:
     return tensor[span] if order is None else tensor.index_select(0, order[span])
 
 
-def _multiply(out: Tensor, rows: Tensor, other: Tensor, bias: Tensor | None) -> None:
+def _mm(out: Tensor, rows: Tensor, other: Tensor, bias: Tensor | None) -> None:
     # With `out`, autocast leaves the calls alone.
     if bias is None:
         torch.mm(rows, other, out=out)
@@ -63,8 +66,21 @@ def _multiply(out: Tensor, rows: Tensor, other: Tensor, bias: Tensor | None) -> 
         torch.addmm(bias, rows, other, out=out)
 
 
+def _multiply(out: Tensor, rows: Tensor, other: Tensor, bias: Tensor | None) -> None:
+    """`_mm`, with a NaN only where exact arithmetic has one.
+
+    With AMX, oneDNN fills a row's last tile from the memory after the row and multiplies that by
+    zeros, so a NaN or an infinity there makes the row NaN. Whole tiles avoid it, but looking for a
+    NaN costs much less than padding every call.
+    """
+    _mm(out, rows, other, bias)
+    missing = -rows.shape[1] % _AMX_TILE_WIDTH
+    if missing and out.dtype == torch.bfloat16 and math.isnan(out.sum().item()):
+        _mm(out, pad(rows, (0, missing)), pad(other, (0, 0, 0, missing)), bias)
+
+
 def _outer(out: Tensor, total: Tensor | None, inputs: Tensor, grads: Tensor) -> None:
-    torch.mm(inputs.T, grads, out=out)
+    _multiply(out, inputs.T, grads, None)
     if total is not None:
         total.copy_(grads.sum(0, dtype=sum_dtype(grads.dtype)))
 

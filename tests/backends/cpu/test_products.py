@@ -83,6 +83,41 @@ def test_the_library_kernel_matches_float64(dtype: torch.dtype, presorted: bool)
     assert_accurate("mm", *operands(SIZES, 33, 17, dtype), presorted=presorted)
 
 
+@pytest.mark.parametrize("spoiler", [math.nan, math.inf, -math.inf])
+@pytest.mark.parametrize("place", range(3), ids=["inputs", "other", "grads"])
+@pytest.mark.parametrize(("k", "n"), [(7, 16), (64, 33), (80, 100), (258, 64)])
+def test_the_library_kernel_keeps_what_is_not_finite_in_its_place(
+    k: int, n: int, place: int, spoiler: float
+) -> None:
+    """With AMX, torch's bfloat16 `mm` reads past the end of rows of many widths, even ones too."""
+    sizes = [130, 67]
+    types, inputs, other, bias, grads = operands(sizes, k, n, torch.bfloat16)
+    spoilt = (inputs, other.flatten(0, 1), grads)[place]
+    spoilt[3::10, 0] = spoiler
+
+    def results(backend: str, biased: bool, *tensors: Tensor) -> list[Tensor]:
+        x, w, b = (tensor.detach().requires_grad_() for tensor in tensors[:3])
+        b = b if biased else None
+        biases = b.unbind() if biased else None
+        outs = [
+            opsdispatch.segment_matmul(x, [0, 130, 197], w, b, backend=backend),
+            opsdispatch.typed_matmul(x, types, w, b, backend=backend),
+            torch.cat(
+                opsdispatch.grouped_matmul(x.split(sizes), w.unbind(), biases, backend=backend)
+            ),
+        ]
+        every = [
+            each for out in outs for each in (out, *torch.autograd.grad(out, (x, w), tensors[3]))
+        ]
+        return [each.detach().double() for each in every]
+
+    for biased in (False, True):
+        tensors = inputs, other, bias, grads
+        exact = results("reference", biased, *(tensor.double() for tensor in tensors))
+        got = results("cpu/mm", biased, *tensors)
+        torch.testing.assert_close(got, exact, rtol=2**-7, atol=1e-3, equal_nan=True)
+
+
 @pytest.mark.parametrize(("k", "n"), [(2, 3), (32, 1)])
 def test_a_long_segment_keeps_its_accuracy(build: str, k: int, n: int) -> None:
     # Equal terms round the same way at every step: one running float32 sum ends about 1% off.
