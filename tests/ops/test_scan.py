@@ -135,6 +135,58 @@ def test_a_segment_is_untouched_by_its_neighbours(device, op, spoiler):
         assert_close([each[3:6] for each in spoilt], [each[3:6] for each in clean], rtol=0, atol=0)
 
 
+@each_op
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32], ids=str)
+@pytest.mark.parametrize("spoiler", [1e38, INF, -INF, NAN])
+def test_what_follows_the_results_in_use_does_not_count(device, op, options, dtype, spoiler):
+    """Two segments of six, of which the loss reads the first two results."""
+    clean, grad, tangent = torch.randn(3, 2, 6, dtype=dtype, device=device)
+    spoilt, read = clean.clone(), 1 if options["exclusive"] else 2
+    spoilt[:, [read, 3, 5]] = spoiler
+    grad[:, 2:] = 0
+
+    def walked(rows):
+        return (rows.flip(1) if options["reverse"] else rows).flatten()
+
+    def run(x):
+        return scan(x, [0, 6, 12], op=op, **options)
+
+    expected = both(walked(clean), [0, 6, 12], op, walked(grad), **options)[1][1]
+    (d_x,) = torch.func.vjp(run, walked(spoilt))[1](walked(grad))
+    assert_close(d_x.cpu(), expected.to(dtype))
+    tangents = [torch.func.jvp(run, (walked(x),), (walked(tangent),))[1] for x in (spoilt, clean)]
+    assert_close(*(each[walked(grad) != 0] for each in tangents))
+
+
+@pytest.mark.parametrize("jacobian", [torch.func.jacrev, torch.func.jacfwd])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32], ids=str)
+@pytest.mark.parametrize(
+    ("op", "x", "expected"),
+    [
+        ("logsumexp", [1, INF, 2], [[1, 0, 0], [0, 1, 0], [0, 1, 0]]),
+        ("logsumexp", [INF, 1, INF], [[1, 0, 0], [1, 0, 0], [0, 0, 1]]),
+        ("logsumexp", [1, NAN, INF], [[1, 0, 0], [NAN, NAN, 0], [NAN, NAN, NAN]]),
+        ("prod", [2, INF, 3], [[1, 0, 0], [INF, 2, 0], [INF, 6, INF]]),
+        ("prod", [2, NAN, 3], [[1, 0, 0], [NAN, 2, 0], [NAN, 6, NAN]]),
+    ],
+)
+def test_jacobians_around_infinity_and_nan(device, jacobian, dtype, op, x, expected):
+    x = torch.tensor(x, dtype=dtype, device=device)
+    assert_close(jacobian(lambda x: scan(x, op=op))(x), x.new_tensor(expected), equal_nan=True)
+
+
+@pytest.mark.parametrize("outer", [torch.func.jacrev, torch.func.jacfwd])
+@pytest.mark.parametrize("spoiler", [INF, NAN])
+@pytest.mark.parametrize(
+    ("op", "corner"), [("logsumexp", [[0.25, -0.25], [-0.25, 0.25]]), ("prod", [[0, 1], [1, 0]])]
+)
+def test_second_derivatives_ignore_what_follows(device, outer, spoiler, op, corner):
+    x = torch.tensor([3, 3, spoiler, 2], device=device)
+    hessian = outer(torch.func.grad(lambda x: scan(x, op=op)[1]))(x)
+    assert_close(hessian, torch.block_diag(x.new_tensor(corner), x.new_zeros(2, 2)))
+
+
 def test_every_form_of_ptr(device, form):
     x, ptr = torch.ones(4, device=device), form(torch.tensor([0, 1, 1, 4], device=device))
     assert scan(x, ptr).tolist() == scan(x, Segments.from_ptr(ptr)).tolist() == [1, 1, 2, 3]
@@ -152,7 +204,7 @@ def test_backward_pass_is_a_few_scans_however_many_segments(device, op):
     x = torch.rand(600, 2, device=device, requires_grad=True)
     entries = explain(lambda: scan(x, list(range(0, 601, 3)), op=op).sum().backward())
     assert {entry.op for entry in entries} <= {"scan", "linear_scan"}
-    assert len(entries) == {"sum": 2, "max": 5, "min": 5, "logsumexp": 5}.get(op, 3)
+    assert len(entries) == {"sum": 2, "max": 5, "min": 5, "logsumexp": 6}.get(op, 4)
 
 
 @pytest.mark.parametrize(

@@ -87,6 +87,10 @@ class _Track(NamedTuple):
         out: Tensor = scan_operator(x, self.ptr, op, exclusive, self.reverse, self.backend)
         return out
 
+    def leading_zeros(self, x: Tensor, exclusive: bool = False) -> Tensor:
+        """Whether the segment has held only zeros up to each position."""
+        return self.scan((x != 0).to(sum_dtype(x.real.dtype)), "sum", exclusive) == 0
+
     def recur(self, a: Tensor, b: Tensor, initial: Tensor | None = None) -> Tensor:
         out: Tensor = linear_operator(a, b, initial, *self)
         return out
@@ -161,10 +165,25 @@ def _slopes(x: Tensor, op: str, exclusive: bool, track: _Track) -> tuple[Tensor,
         x = x.masked_fill(track.ptr[-1] != x.shape[1], 0)  # leftover results do not bound it
         y = track.scan(x, op)
         y, before = y.masked_fill(y == -math.inf, 0), track.delayed(y, -math.inf)
-        return (before - y).exp(), (x - y).exp(), x, -y
+        # An infinite result follows its latest infinity alone, as a maximum does.
+        is_infinite = y == math.inf
+        counts = is_infinite & (x == math.inf)
+        log_a = (before - y).masked_fill(is_infinite, 0).masked_fill(counts, -math.inf)
+        log_c = (x - y).masked_fill(is_infinite, -math.inf).masked_fill(counts, 0)
+        return log_a.exp(), log_c.exp(), x, -y
     # As in `torch.cummax`, the latest of equals is the one that counts, and so is the latest NaN.
     counts = (x == track.scan(x.detach(), op)) | x.isnan()
     return (~counts).to(x.dtype), counts.to(x.dtype)
+
+
+def _finite_where(unused: Tensor, x: Tensor) -> Tensor:
+    """`x` without infinities and NaN where it is `unused`: multiplied by zero, they would give NaN.
+
+    Finite values stay, since the derivative with respect to that zero needs them.
+    """
+    # `nan_to_num` is faster, but has no complex derivative.
+    finite = x.where(x.isfinite(), 0) if x.is_complex() else x.nan_to_num(0, 0, 0)
+    return torch.where(unused, finite, x)
 
 
 def _sum_runs(recur: Callable[[Tensor, Tensor], Tensor], a: Tensor, terms: Tensor) -> Tensor:
@@ -209,11 +228,14 @@ class _ScanDerivatives:
     def backward(self, args: Args, needs_grad: Needs, grad: Tensor) -> Args:
         x, ptr, op, exclusive, reverse, backend = args
         track = _Track(ptr, reverse, backend)
-        a, c, *logs = _slopes(x, op, exclusive, track)
         grad = track.turned().delayed(grad, 0) if exclusive else grad
         if op in ("max", "min"):
+            a, c, *logs = _slopes(x, op, exclusive, track)
             d_x = _sum_runs(track.recur_backwards, a, grad.to(a.dtype)).masked_fill(c == 0, 0)
         else:
+            unused = track.turned().leading_zeros(grad)  # after the last result with a gradient
+            a, c, *logs = _slopes(_finite_where(unused, x), op, exclusive, track)
+            c = _finite_where(unused, c)
             carried = track.recur_backwards(a, grad.to(a.dtype))
             # After a zero, the later factors may overflow to no effect.
             d_x = carried.masked_fill((c == 0) & carried.isinf(), 0) * c.conj()
@@ -230,7 +252,8 @@ class _ScanDerivatives:
         if op in ("max", "min"):
             d_y = _sum_runs(track.recur, a, d_x.to(a.dtype).masked_fill(c == 0, 0))
         else:
-            d_y = track.recur(a, c * d_x)
+            a = _finite_where(track.leading_zeros(d_x, exclusive=True), a)
+            d_y = track.recur(a, _finite_where(d_x == 0, c) * d_x)
         if logs:
             d_y = _without_drift(d_y, d_x, logs[0], logs[1], track)
         return (track.delayed(d_y, 0) if exclusive else d_y).to(x.dtype)
