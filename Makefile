@@ -1,13 +1,21 @@
 # Every target sets up what it needs in .venv. Options go in ARGS: make bench ARGS="layer"
+# Another torch gets a venv of its own: make test TORCH=2.10.0
 
 PYTHON ?= python3
-VENV ?= .venv
+DEFAULT_TORCH := 2.13.0
+TORCH ?= $(DEFAULT_TORCH)
+VENV ?= .venv$(addprefix -,$(filter-out $(DEFAULT_TORCH),$(TORCH)))
+HAS_TORCH := $(VENV)/.torch-$(TORCH)
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
+PIP_INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
+# Naming torch every time makes a conflict an error, where pip would otherwise replace it.
+INSTALL := $(PIP_INSTALL) torch==$(TORCH)
 C_SOURCES := $(shell find backends/cpu -name '*.[ch]')
 
 ifeq ($(shell uname -s),Linux)
-EXTRAS := bench,cuda,vulkan
+# Expanded late, once torch is there to ask.
+CUDA_VERSION = $(shell $(BIN)/python -c 'import torch; print(torch.version.cuda)')
+EXTRAS = bench,$(if $(filter 12.%,$(CUDA_VERSION)),cuda12,cuda),vulkan
 NVRTC := $(VENV)/.nvrtc
 CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 else
@@ -47,30 +55,31 @@ shaders: $(LAVAPIPE)
 setup: $(VENV)/.tools $(NVRTC) $(VENV)/.package
 
 # First and alone, so that no other package chooses torch's version.
-$(VENV)/.torch:
+$(HAS_TORCH):
+	$(if $(wildcard $(VENV)/.torch-*),$(error $(VENV) has another torch than $(TORCH): remove it, or set VENV))
 	$(PYTHON) -m venv $(VENV)
-	$(INSTALL) torch==2.13.0
+	$(INSTALL)
 	touch $@
 
 # pykeen is here only for the UMLS graph in its wheel.
-$(VENV)/.tools: requirements-dev.txt $(VENV)/.torch
+$(VENV)/.tools: requirements-dev.txt $(HAS_TORCH)
 	$(INSTALL) -r requirements-dev.txt
-	$(INSTALL) --no-deps pykeen==1.11.1
+	$(PIP_INSTALL) --no-deps pykeen==1.11.1
 	touch $@
 
-$(VENV)/.nvrtc: requirements-nvrtc.txt $(VENV)/.torch
+$(VENV)/.nvrtc: requirements-nvrtc.txt $(HAS_TORCH)
 	$(BIN)/python -c 'import sys, torch; sys.exit(torch.version.cuda is None)' \
 		|| $(INSTALL) -r requirements-nvrtc.txt
 	touch $@
 
 # If this fails, the Vulkan tests use the system's driver or say that they were skipped.
-$(VENV)/.lavapipe: requirements-lavapipe.txt | $(VENV)/.torch
+$(VENV)/.lavapipe: requirements-lavapipe.txt | $(HAS_TORCH)
 	rm -rf $@ $(VULKAN)
 	-$(CONDA) create --yes --quiet --prefix $(VULKAN) --override-channels --channel conda-forge \
 		--file $< && touch $@
 
 # pykeen's missing dependencies are meant, so pip need not list them.
-$(VENV)/.package: pyproject.toml $(C_SOURCES) $(VENV)/.torch | $(VENV)/.tools $(NVRTC)
+$(VENV)/.package: pyproject.toml $(C_SOURCES) $(HAS_TORCH) | $(VENV)/.tools $(NVRTC)
 	$(INSTALL) --no-warn-conflicts --editable '.[$(EXTRAS)]'
 	touch $@
 

@@ -19,8 +19,12 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        python: ["3.10", "3.12"]
+        include:
+          - { python: "3.10", torch: "2.10.0" } # the oldest of both
+          - { python: "3.12", torch: "2.13.0", lint: true } # the Makefile's default
+          - { python: "3.12", torch: "2.14.1" } # the newest torch
     env:
+      TORCH: ${{ matrix.torch }}
       PIP_NO_CACHE_DIR: "1" # torch's wheels would take the disk twice
     steps:
       - uses: actions/checkout@v5
@@ -34,4 +38,4 @@ jobs:
         env:
           REQUIRE_LAVAPIPE: "1"
       - run: make lint
-        if: matrix.python == '3.12'
+        if: matrix.lint
