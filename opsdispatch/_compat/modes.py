@@ -94,11 +94,11 @@ def has_values(tensor: Tensor) -> bool:
 
 def is_eager(tensor: Tensor) -> bool:
     """As `has_values`, but true under a dispatch mode that only looks on."""
-    if not _dispatch_modes():
+    if is_traced() or not _dispatch_modes():
         return has_values(tensor)
     from torch.fx.experimental.proxy_tensor import get_proxy_mode  # slow to import
 
-    return not is_traced() and type(tensor) is Tensor and get_proxy_mode() is None
+    return type(tensor) is Tensor and get_proxy_mode() is None
 
 
 def is_plain(value: object) -> bool:

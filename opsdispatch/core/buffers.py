@@ -31,6 +31,12 @@ def _refuse(*args: object, **kwargs: object) -> NoReturn:
     raise NotRecordable("an operation that only a real tensor has")
 
 
+def require_real(tensor: object) -> None:
+    """For code that is about to hand sizes to torch's own functions."""
+    if type(tensor) is Buffer:
+        _refuse()
+
+
 class Buffer:
     """An operand, an output or scratch memory of a program. Its sizes may be `Size`s.
 
@@ -61,7 +67,10 @@ class Buffer:
         self.is_operand = self.requires_grad = False
         self.is_cpu, self.is_cuda = device.type == "cpu", device.type == "cuda"
         self._is_new = strides is None
+        self.squeezed: Buffer | None = None
+        """What this is with a dimension of one in front."""
         self._address: Size | None = None
+        self._copy: Buffer | None = None
 
     def dim(self) -> int:
         return len(self.shape)
@@ -112,8 +121,9 @@ class Buffer:
         if self.is_contiguous():
             return self
         self._require_no_gradient()
-        out: Buffer = self.recording.compute(self.new_empty(self.shape), _contiguous, self)
-        return out
+        if self._copy is None:
+            self._copy = self.recording.compute(self.new_empty(self.shape), _contiguous, self)
+        return self._copy
 
     def long(self) -> "Buffer":
         if self.dtype == torch.int64:
@@ -140,6 +150,7 @@ class Buffer:
         """Only in front."""
         assert dim == 0
         view = self._view("[None]", (1, *self.shape), (self.numel(), *self.strides))
+        view.squeezed = self
         self.recording.note_linear(self, view, lambda grad: grad.squeeze(0))
         return view
 

@@ -75,7 +75,7 @@ class Operator:
 
     def __call__(self, *args: Any) -> Any:
         if any(isinstance(args[place], Tensor) for place in self._sizes):
-            sizes = {place: torch.as_tensor(args[place]) for place in self._sizes}
+            sizes = {p: torch.full((), args[p]) for p in self._sizes if type(args[p]) is int}
             return self._traced(*(sizes.get(place, arg) for place, arg in enumerate(args)))
         return self._op(*args)
 

@@ -46,13 +46,17 @@ class Program:
         """It empties the list, so that it can free an operand that nobody else holds."""
 
 
-def _buffers(value: Any) -> Iterator[Buffer]:
-    """The buffers whose memory the arguments or results use."""
+def _leaves(value: Any) -> Iterator[Buffer]:
     if type(value) is Buffer:
-        yield value.base
+        yield value
     elif isinstance(value, (list, tuple)):
         for each in value:
-            yield from _buffers(each)
+            yield from _leaves(each)
+
+
+def _buffers(value: Any) -> Iterator[Buffer]:
+    """The buffers whose memory the arguments or results use."""
+    return (each.base for each in _leaves(value))
 
 
 def _last_uses(steps: Sequence[Step], results: Any) -> list[list[Buffer]]:
@@ -226,6 +230,10 @@ def _write_run(
         if dying and step is not steps[-1]:
             writer.add("del " + ", ".join(buffer.code for buffer in dying))
     allocate(results)
+    # A view that is returned twice must be one tensor, or autograd would know only one of them.
+    for place, view in enumerate({each for each in _leaves(results) if each.base is not each}):
+        writer.add(f"v{place} = {view.code}")
+        view.code = f"v{place}"
     writer.add(f"return {writer.code(results)}")
     return writer.text()
 

@@ -13,6 +13,11 @@ class _Kept(NamedTuple):
 
     place: int
     is_size: bool
+    is_unsqueezed: bool = False
+
+    def among(self, kept: tuple[Sequence[Any], Sequence[Any]]) -> Any:
+        value = kept[self.is_size][self.place]
+        return value.unsqueeze(0) if self.is_unsqueezed else value
 
 
 class _Entry(NamedTuple):
@@ -42,6 +47,8 @@ class Tape:
         def kept(arg: Any) -> Any:
             if not isinstance(arg, (Buffer, Size)):
                 return arg
+            if type(arg) is Buffer and arg.squeezed is not None:  # the view need not be made
+                return kept(arg.squeezed)._replace(is_unsqueezed=True)
             if id(arg) not in places:
                 store = sizes if isinstance(arg, Size) else tensors
                 places[id(arg)] = _Kept(len(store), store is sizes)
@@ -96,7 +103,7 @@ class Tape:
             upstream = [grads[number] for number in entry.outputs]
             if all(grad is None for grad in upstream):
                 continue
-            args = [kept[a.is_size][a.place] if type(a) is _Kept else a for a in entry.args]
+            args = [a.among(kept) if type(a) is _Kept else a for a in entry.args]
             for needs in self._rounds(entry):
                 found = entry.derivatives.backward(args, needs, *upstream)
                 for number, is_needed, grad in zip(entry.inputs, needs, found, strict=False):

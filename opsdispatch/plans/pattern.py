@@ -27,7 +27,7 @@ class CsrPattern(NamedTuple):
     def owners(self, rows: int) -> Tensor:
         if self.owner is not None:
             return self.owner
-        device = self.ptr[-1].device
+        device = self.ptr.device
         positions = torch.arange(rows if self.index is None else self.index.shape[0], device=device)
         # Even the positions that a bad `ptr` left out get a segment.
         return segments_at(self.ptr, positions).clamp(max=torch.sym_max(self.ptr.shape[0] - 2, 0))

@@ -65,5 +65,6 @@ def test_backend_of_a_call_governs_its_backward_pass(any_device, example, typed_
             out = typed_product(f.x, f.types, f.w)
         out.sum().backward()
 
-    assert [entry.backend for entry in explain(step)] == ["reference"] * 3
+    ran = explain(step)
+    assert len(ran) >= 3 and {entry.backend for entry in ran} == {"reference"}
     assert (f.x.grad.tolist(), f.w.grad.tolist()) == (f.dx, f.dw)

@@ -58,6 +58,7 @@ def grouped_matmul(
 
 def _with_a_node_each(operands: list[Tensor], groups: int, backend: str) -> list[Tensor]:
     """With one node for all, the backward pass would run what leads to an unused output too."""
+    operands = [each.resolve_conj().resolve_neg() for each in operands]
     own = [operands[group::groups] for group in range(groups)]
     if modes.needs_operators() or not all(map(modes.is_plain, operands)):
         check_groups(operands, groups)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from opsdispatch.core.buffers import require_real
 from opsdispatch.core.operator import Args, Needs
 from opsdispatch.core.primitive import Primitive
 from opsdispatch.ops.sparse.products import run_spmm, weighted_sum
@@ -53,6 +54,7 @@ class _Derivatives:
         _, rows, spare_inputs, spare_outputs, backend = args[:5]
         matrix, transposed = CsrMatrix(*args[5:8]), CsrMatrix(*args[8:])
         if args[8] is None:
+            require_real(grad)
             pattern, values = CsrPattern(matrix.ptr, matrix.index).transposed(rows, matrix.values)
             return [weighted_sum(grad, values, pattern, backend)]
         spare = {"spare_inputs": spare_outputs, "spare_outputs": spare_inputs}

@@ -119,7 +119,7 @@ def run_sddmm(
 
 
 class _SumDerivatives:
-    is_recordable = True
+    is_recordable = False
 
     def unused(self, needs_grad: Needs) -> list[int]:
         return [] if needs_grad[1] else [0]
@@ -151,7 +151,7 @@ class _SumDerivatives:
 
 
 class _DotDerivatives:
-    is_recordable = True
+    is_recordable = False
 
     def unused(self, needs_grad: Needs) -> list[int]:
         return []
