@@ -33,7 +33,7 @@ def build_matmul(problem: Problem, device: Device, tensor_cores: bool) -> Run:
     code = chosen.variant("matmul/grouped_matmul.cu", MAX_GROUPS=size)
     kernel = gpu.function(code, "multiply", f"2i{size * _PRODUCT_GROUP.size}s")
     width, threads = chosen.tiling.shape.width, chosen.tiling.shape.threads
-    shift = chosen.piece_shift(problem.rows, problem.n, gpu.chip)
+    shift = chosen.split_shift(problem.rows, problem.n, gpu.chip)
     weight_tiles = chosen.weight_tiles(problem.k, gpu.chip)
     shared_bytes = chosen.shared_bytes(weight_tiles)
 
@@ -60,18 +60,18 @@ def build_outer(problem: Problem, device: Device, tensor_cores: bool) -> Run:
     layout = f"2i{size * _OUTER_GROUP.size}s"
     multiply, finish = (gpu.function(code, name, layout) for name in ("multiply", "finish"))
     shape, shared_bytes = tiling.shape, segment_outer.shared_bytes(tiling)
-    shift = segment_outer.piece_shift(problem, shape, gpu.chip)
+    shift = segment_outer.split_shift(problem, shape, gpu.chip)
 
     def run(outs: Tensors, sums: Tensors | None, inputs: Tensors, grads: Tensors) -> None:
         for batch in _batches(len(outs), size):
             table, blocks, partials = [], 0, []
             for i in batch:
                 rows, (k, n) = inputs[i].shape[0], outs[i].shape
-                pieces, partial = max(ceil_div(rows, 1 << shift), 1), None
-                if pieces > 1:
-                    partial = outs[i].new_empty(pieces * (k + 1) * n, dtype=tiling.sum_dtype)
+                splits, partial = max(ceil_div(rows, 1 << shift), 1), None
+                if splits > 1:
+                    partial = outs[i].new_empty(splits * (k + 1) * n, dtype=tiling.sum_dtype)
                     partials.append(partial)
-                own = pieces * segment_outer.count_tiles(k, n, shape)
+                own = splits * segment_outer.count_tiles(k, n, shape)
                 tensors = outs[i], sums[i] if sums else None, inputs[i], grads[i], partial
                 table.append(_OUTER_GROUP.pack(*map(address, tensors), rows, k, n, blocks, own))
                 blocks += own

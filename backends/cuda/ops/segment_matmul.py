@@ -64,8 +64,8 @@ class ProductTiling(NamedTuple):
             WEIGHT_TILE_BYTES=self.weight_tile_bytes,
         )
 
-    def piece_shift(self, rows: int, n: int, chip: Chip) -> int:
-        """Long pieces reuse the weight, but there must be enough of them to fill the chip."""
+    def split_shift(self, rows: int, n: int, chip: Chip) -> int:
+        """Long splits reuse the weight, but there must be enough of them to fill the chip."""
         shape = self.tiling.shape
         wanted = rows * ceil_div(n, shape.width) // chip.multiprocessors
         length = min(max(wanted // _BLOCKS_PER_MULTIPROCESSOR, shape.height), _MAX_BLOCK_ROWS)
@@ -104,7 +104,7 @@ def build(problem: Problem, device: Device, tensor_cores: bool) -> Run:
     kernel = gpu.function(code, "multiply", "6Q2q4if", overlaps=True)
     k, n, shape = problem.k, problem.n, chosen.tiling.shape
     across, threads = ceil_div(n, shape.width), shape.threads
-    shift = chosen.piece_shift(problem.rows, n, gpu.chip)
+    shift = chosen.split_shift(problem.rows, n, gpu.chip)
     weight_tiles = chosen.weight_tiles(k, gpu.chip)
     shared_bytes = chosen.shared_bytes(weight_tiles)
     constants = k, n, shift, weight_tiles, problem.leftover

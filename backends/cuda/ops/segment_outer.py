@@ -18,8 +18,8 @@ from opsdispatch.plugin import Device, Problem, Run
 
 _LAYOUT = "7Q3qQ2i"
 _BLOCKS_PER_MULTIPROCESSOR = 8
-_MIN_PIECE_ROWS = 256
-_MAX_PIECE_ROWS = 4096  # longer sums in one register lose accuracy
+_MIN_SPLIT_ROWS = 256
+_MAX_SPLIT_ROWS = 4096  # longer sums in one register lose accuracy
 _SEGMENTS_THAT_FILL_A_CHIP = 1024
 FINISHING_THREADS = 256
 
@@ -69,23 +69,23 @@ def count_tiles(k: int, n: int, shape: Shape) -> int:
     return max(ceil_div(k, shape.height), 1) * ceil_div(n, shape.width)
 
 
-def _shortest_piece(problem: Problem) -> int:
+def _shortest_split(problem: Problem) -> int:
     """Long enough for its partial sum to be cheap beside its products."""
     is_slow = problem.dtype == torch.float32 and "tf32" not in problem.flags
     factor = 1 if is_slow else 4 if problem.segments >= _SEGMENTS_THAT_FILL_A_CHIP else 2
-    return max(_MIN_PIECE_ROWS, factor * min(problem.k, problem.n))
+    return max(_MIN_SPLIT_ROWS, factor * min(problem.k, problem.n))
 
 
-def piece_shift(problem: Problem, shape: Shape, chip: Chip) -> int:
-    """Enough pieces to fill the chip."""
+def split_shift(problem: Problem, shape: Shape, chip: Chip) -> int:
+    """Enough splits to fill the chip."""
     wanted = problem.rows * count_tiles(problem.k, problem.n, shape)
     wanted //= chip.multiprocessors * shape.min_blocks
-    return max(min(wanted, _MAX_PIECE_ROWS), _shortest_piece(problem)).bit_length() - 1
+    return max(min(wanted, _MAX_SPLIT_ROWS), _shortest_split(problem)).bit_length() - 1
 
 
 def even_length(rows: int, segments: int, at_once: int) -> int:
-    """For few segments, a length of piece that leaves no last wave of blocks nearly empty."""
-    waves = ceil_div(rows // _MAX_PIECE_ROWS + segments + 1, at_once)
+    """For few segments, a length of split that leaves no last wave of blocks nearly empty."""
+    waves = ceil_div(rows // _MAX_SPLIT_ROWS + segments + 1, at_once)
     return ceil_div(rows, waves * at_once - segments)
 
 
@@ -97,9 +97,9 @@ def build(problem: Problem, device: Device, tensor_cores: bool) -> Run:
     )
     k, n, shape = problem.k, problem.n, tiling.shape
     tiles = count_tiles(k, n, shape)
-    usual = 1 << piece_shift(problem, shape, gpu.chip)
+    usual = 1 << split_shift(problem, shape, gpu.chip)
     at_once = gpu.chip.multiprocessors * shape.min_blocks // max(tiles, 1)
-    shortest = _shortest_piece(problem)
+    shortest = _shortest_split(problem)
     fits_waves = problem.rows >= at_once * shortest and 4 * problem.segments <= at_once
     threads, shared, sum_dtype = shape.threads, shared_bytes(tiling), tiling.sum_dtype
 

@@ -7,7 +7,7 @@
 #pragma once
 
 #include "delta/patch.cuh"
-#include "pieces.cuh"
+#include "splits.cuh"
 
 constexpr bool kHasBeta = HAS_BETA;
 constexpr int kChunkShift = kChunk == 32 ? 5 : 4;
@@ -29,11 +29,11 @@ struct Prepared {
 static_assert(sizeof(Prepared) == PREPARED_BYTES);
 
 // Where a chunk is, for one head. `task` numbers its place in the workspace.
-struct Task : Piece {
+struct Task : Split {
   int head;
 
   INLINE Task(const DeltaArguments& a, i64 task)
-      : Piece(find_piece(a.ptr, a.sizes.segments, a.tokens, PowerOfTwo{kChunkShift},
+      : Split(find_split(a.ptr, a.sizes.segments, a.tokens, PowerOfTwo{kChunkShift},
                          task / a.sizes.heads)),
         head(task % a.sizes.heads) {
     if (segment == a.sizes.segments) rows = 0;

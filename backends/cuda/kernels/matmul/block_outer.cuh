@@ -1,7 +1,7 @@
 // One block's share of an outer product: a kHeight x kWidth tile of inputs^T x grads over a run of
 // rows, and the column sums of grads.
 //
-// A matrix of one piece is written straight to the output. The pieces of a longer one spread over
+// A matrix of one split is written straight to the output. The splits of a longer one spread over
 // the chip and go to partial sums, which a second kernel adds in a fixed order.
 #pragma once
 

@@ -1,11 +1,11 @@
-// Outer products of different shapes in one launch. A block takes one piece of one group's rows.
+// Outer products of different shapes in one launch. A block takes one split of one group's rows.
 #include "matmul/block_outer.cuh"
 #include "matmul/groups.cuh"
 
 struct Group {
   T *out, *sums;
   const T *inputs, *grads;
-  Sum* partials;  // null for a group of one piece
+  Sum* partials;  // null for a group of one split
   i64 rows;
   int k, n;
   unsigned first_block, blocks;
@@ -15,11 +15,11 @@ extern "C" __global__ __launch_bounds__(kThreads, MIN_BLOCKS) void multiply(
     const __grid_constant__ GroupTable<Group> table) {
   const Group g = table.own();
   const unsigned index = blockIdx.x - g.first_block, tiles = count_tiles(g.k, g.n);
-  const i64 piece = index / tiles, begin = piece << table.shift;
+  const i64 split = index / tiles, begin = split << table.shift;
   const BlockOuter block = {
       g.out,
       g.sums,
-      g.partials ? g.partials + piece * partial_size(g.k, g.n) : nullptr,
+      g.partials ? g.partials + split * partial_size(g.k, g.n) : nullptr,
       g.inputs,
       g.grads,
       nullptr,

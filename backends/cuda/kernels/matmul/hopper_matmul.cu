@@ -1,7 +1,7 @@
 // The ragged product on Hopper. The blocks stay resident and take the tiles in turns, so the ring
 // fills with the next tile while the last one is written out.
 #include "matmul/hopper_sums.cuh"
-#include "pieces.cuh"
+#include "splits.cuh"
 
 constexpr bool kTransposed = TRANSPOSED;  // the weight is stored as N x K
 
@@ -34,9 +34,9 @@ struct Arguments {
       int segment = 0, begin = 0, end = 0;
       for (unsigned slot = first; slot < first + run_length; ++slot, begin += kHeight) {
         if (begin >= end) {  // a search waits for memory, so none is made within a segment
-          const Piece piece = find_piece(ptr, segments, rows, kLength, slot);
-          segment = piece.segment, end = piece.segment_end;
-          begin = min(piece.begin, piece.segment_end);
+          const Split split = find_split(ptr, segments, rows, kLength, slot);
+          segment = split.segment, end = split.segment_end;
+          begin = min(split.begin, split.segment_end);
         }
         if (begin < end) visit(segment, begin, min(end - begin, kHeight), left);
       }

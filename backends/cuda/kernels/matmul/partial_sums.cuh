@@ -26,7 +26,7 @@ INLINE Sum add_strided(const Sum* from, i64 stride, int count) {
 
 // Adds consecutive partial sums into `out` and `sums`. This block is one of `blocks` that share it.
 template <class T, class Sum>
-INLINE void add_partials(T* out, T* sums, const Sum* partials, int pieces, int k, int n, i64 block,
+INLINE void add_partials(T* out, T* sums, const Sum* partials, int splits, int k, int n, i64 block,
                          i64 blocks) {
   constexpr int kWarps = kFinishingThreads / kWarpSize, kElements = 4, kBatch = 4;
   const i64 matrix_size = i64(k) * n, stride = partial_size(k, n),
@@ -35,10 +35,10 @@ INLINE void add_partials(T* out, T* sums, const Sum* partials, int pieces, int k
     if (i < size) (i < matrix_size ? out[i] : sums[i - matrix_size]) = T(total);
   };
 
-  // Many pieces of a small matrix: the warps share out the pieces, or most threads would be idle.
-  if (pieces > 4 * kBatch && size * 2 * kBatch < blocks * kWarpSize * pieces) {
+  // Many splits of a small matrix: the warps share out the splits, or most threads would be idle.
+  if (splits > 4 * kBatch && size * 2 * kBatch < blocks * kWarpSize * splits) {
     __shared__ Sum shares[kWarps][kWarpSize];
-    const int warp = warp_id(), count = ceil_div(pieces - warp, kWarps);
+    const int warp = warp_id(), count = ceil_div(splits - warp, kWarps);
     for (i64 first = block * kWarpSize; first < size; first += blocks * kWarpSize) {
       const Sum* const from = partials + warp * stride + min(first + lane_id(), size - 1);
       shares[warp][lane_id()] = add_strided<16>(from, kWarps * stride, count);
@@ -55,7 +55,7 @@ INLINE void add_partials(T* out, T* sums, const Sum* partials, int pieces, int k
     Sum totals[kElements] = {};
     const Sum* from = partials + first;
     NO_UNROLL
-    for (int left = pieces; left > 0; left -= kBatch) {
+    for (int left = splits; left > 0; left -= kBatch) {
       Sum batch[kElements] = {};
       UNROLL
       for (int j = 0; j < kBatch; ++j, from += stride) {

@@ -1,7 +1,7 @@
-// The ragged product, all segments in one launch. A block takes one piece of one segment and kWidth
-// columns; the blocks of a piece are neighbours, so they share its rows through the L2 cache.
+// The ragged product, all segments in one launch. A block takes one split of one segment and kWidth
+// columns; the blocks of a split are neighbours, so they share its rows through the L2 cache.
 #include "matmul/block_product.cuh"
-#include "pieces.cuh"
+#include "splits.cuh"
 
 struct Arguments {
   T* out;
@@ -17,23 +17,23 @@ struct Arguments {
 extern "C" __global__ __launch_bounds__(kThreads, MIN_BLOCKS) void multiply(const Arguments a) {
   take_turn();
   const unsigned across = ceil_div(a.n, kWidth);
-  const Piece piece =
-      find_piece(a.ptr, a.segments, a.rows, PowerOfTwo{a.shift}, blockIdx.x / across);
-  if (piece.rows <= 0) return;
+  const Split split =
+      find_split(a.ptr, a.segments, a.rows, PowerOfTwo{a.shift}, blockIdx.x / across);
+  if (split.rows <= 0) return;
   const BlockProduct block = {
       a.out,
       a.inputs,
-      a.other + piece.segment * a.k * a.n,
-      a.bias ? a.bias + piece.segment * a.n : nullptr,
+      a.other + split.segment * a.k * a.n,
+      a.bias ? a.bias + split.segment * a.n : nullptr,
       a.order,
-      piece.begin,
-      piece.rows,
+      split.begin,
+      split.rows,
       a.k,
       a.n,
       int(blockIdx.x % across) * kWidth,
       a.weight_tiles,
   };
-  if (piece.segment == a.segments) {
+  if (split.segment == a.segments) {
     block.fill(T(a.leftover));
   } else {
     block.multiply();

@@ -1,6 +1,6 @@
-// The ragged outer product, all segments in one launch. A block takes one piece of one segment.
+// The ragged outer product, all segments in one launch. A block takes one split of one segment.
 #include "matmul/block_outer.cuh"
-#include "pieces.cuh"
+#include "splits.cuh"
 
 struct Arguments {
   T *out, *sums;
@@ -8,37 +8,37 @@ struct Arguments {
   const i64 *ptr, *order;
   Sum* partials;
   i64 rows, segments;
-  AnyLength length;  // of a piece
+  AnyLength length;  // of a split
   int k, n;
 
   INLINE T* out_of(i64 segment) const { return out + segment * k * n; }
   INLINE T* sums_of(i64 segment) const { return sums ? sums + segment * n : nullptr; }
   INLINE bool is_long(i64 begin, i64 end) const { return end - begin > i64(length); }
 
-  // A long segment has at most one more piece than the multiples of `length` that it crosses, and
+  // A long segment has at most one more split than the multiples of `length` that it crosses, and
   // there are no more long segments than multiples.
-  INLINE Sum* partial(i64 segment, i64 piece) const {
+  INLINE Sum* partial(i64 segment, i64 split) const {
     const i64 multiples = ptr[segment] / length;
-    return partials + (multiples + min(segment, multiples) + piece) * partial_size(k, n);
+    return partials + (multiples + min(segment, multiples) + split) * partial_size(k, n);
   }
 };
 
 extern "C" __global__ __launch_bounds__(kThreads, MIN_BLOCKS) void multiply(const Arguments a) {
   take_turn();
   const unsigned tiles = count_tiles(a.k, a.n);
-  const Piece piece = find_piece(a.ptr, a.segments, a.rows, a.length, blockIdx.x / tiles);
-  // An empty segment's first piece still has zeros to write.
-  if (piece.segment == a.segments || (piece.rows <= 0 && piece.index > 0)) return;
-  const bool is_long = a.is_long(piece.segment_begin, piece.segment_end);
+  const Split split = find_split(a.ptr, a.segments, a.rows, a.length, blockIdx.x / tiles);
+  // An empty segment's first split still has zeros to write.
+  if (split.segment == a.segments || (split.rows <= 0 && split.index > 0)) return;
+  const bool is_long = a.is_long(split.segment_begin, split.segment_end);
   const BlockOuter block = {
-      a.out_of(piece.segment),
-      a.sums_of(piece.segment),
-      is_long ? a.partial(piece.segment, piece.index) : nullptr,
+      a.out_of(split.segment),
+      a.sums_of(split.segment),
+      is_long ? a.partial(split.segment, split.index) : nullptr,
       a.inputs,
       a.grads,
       a.order,
-      piece.begin,
-      piece.rows,
+      split.begin,
+      split.rows,
       a.k,
       a.n,
       blockIdx.x % tiles,

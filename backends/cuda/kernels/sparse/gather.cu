@@ -32,16 +32,16 @@ struct Sums {
 };
 
 // A segment of up to kChunk entries is one team's work. A longer one is cut at the multiples of
-// kChunk: the piece that starts at each multiple is one team's work too, and `finish_sums` adds
-// those pieces to the segment's head in a fixed order.
+// kChunk: the split that starts at each multiple is one team's work too, and `finish_sums` adds
+// those splits to the segment's head in a fixed order.
 struct SumArguments {
   T* out;
   const T* inputs;
   const i64 *ptr, *index;
   const Sum* weight;
   const bool* spoiled;
-  i64* owners;     // of each multiple's piece, or -1
-  Sums* partials;  // of each multiple's piece, a row
+  i64* owners;     // of each multiple's split, or -1
+  Sums* partials;  // of each multiple's split, a row
   i64 segments, multiples;
   int width, heads;
   int team_shift;
@@ -99,32 +99,32 @@ struct SumArguments {
     }
   }
 
-  INLINE void add_piece(i64 piece) const {
-    const i64 begin = (piece + 1) * kChunk;
+  INLINE void add_split(i64 split) const {
+    const i64 begin = (split + 1) * kChunk;
     const i64 segment = count_below(ptr, segments, begin) - 1;
     const i64 end = ptr[segment + 1];
     const bool exists = begin < end && end - ptr[segment] > kChunk && !is_spoiled(segment);
-    if (first_vector() == 0) owners[piece] = exists ? segment : -1;
+    if (first_vector() == 0) owners[split] = exists ? segment : -1;
     if (!exists) return;
     for (int vector = first_vector(); vector < vectors(); vector += vector_step()) {
-      partials[piece * vectors() + vector] =
+      partials[split * vectors() + vector] =
           add_entries(begin, min(begin + kChunk, end), 1, vector);
     }
   }
 };
 
-// The pieces come first, since they take longest.
+// The splits come first, since they take longest.
 extern "C" __global__ __launch_bounds__(kThreads) void start_sums(const SumArguments a) {
   take_turn();
   const i64 task = i64(blockIdx.x) * a.teams() + a.team();
   if (task < a.multiples) {
-    a.add_piece(task);
+    a.add_split(task);
   } else if (task - a.multiples < a.segments) {
     a.add_segment(task - a.multiples);
   }
 }
 
-// The block of a long segment's first piece does the work.
+// The block of a long segment's first split does the work.
 extern "C" __global__ __launch_bounds__(kThreads) void finish_sums(const SumArguments a) {
   take_turn();
   constexpr int kBatch = 8;
@@ -138,11 +138,11 @@ extern "C" __global__ __launch_bounds__(kThreads) void finish_sums(const SumArgu
     Sums sums;
     if (vector < a.vectors()) {
       sums = a.add_entries(a.ptr[segment] + a.team(), (first + 1) * kChunk, a.teams(), vector);
-      for (i64 piece = first + a.team(); piece <= last; piece += kBatch * a.teams()) {
+      for (i64 split = first + a.team(); split <= last; split += kBatch * a.teams()) {
         Sums batch;
         UNROLL
         for (int i = 0; i < kBatch; ++i) {
-          const i64 other = piece + i * a.teams();
+          const i64 other = split + i * a.teams();
           if (other <= last) batch.add(a.partials[other * a.vectors() + vector].values);
         }
         sums.add(batch.values);

@@ -1,13 +1,13 @@
-// Cuts the segments into pieces of at most `length` rows, and finds a block's piece from `ptr`
+// Cuts the segments into splits of at most `length` rows, and finds a block's split from `ptr`
 // alone.
 //
 // Segment s owns the slots from ptr[s] / length + s up to the next segment's. That is always enough
-// for its pieces, wastes at most one slot, and needs no prefix sum and no word from the host.
+// for its splits, wastes at most one slot, and needs no prefix sum and no word from the host.
 #pragma once
 
 #include "common.cuh"
 
-struct Piece {
+struct Split {
   i64 segment;
   i64 segment_begin, segment_end;
   i64 index;  // within the segment
@@ -33,13 +33,13 @@ struct AnyLength {
 
 // The leftover positions, from ptr[segments] up to `rows`, count as one more segment.
 template <class Length>
-INLINE Piece find_piece(const i64* ptr, i64 segments, i64 rows, Length length, i64 slot) {
-  Piece piece;
-  piece.segment = find_last(segments + 1, [&](i64 s) { return ptr[s] / length + s <= slot; });
-  piece.segment_begin = ptr[piece.segment];
-  piece.segment_end = piece.segment < segments ? ptr[piece.segment + 1] : rows;
-  piece.index = slot - piece.segment - piece.segment_begin / length;
-  piece.begin = piece.segment_begin + piece.index * i64(length);
-  piece.rows = min(piece.segment_end - piece.begin, i64(length));
-  return piece;
+INLINE Split find_split(const i64* ptr, i64 segments, i64 rows, Length length, i64 slot) {
+  Split split;
+  split.segment = find_last(segments + 1, [&](i64 s) { return ptr[s] / length + s <= slot; });
+  split.segment_begin = ptr[split.segment];
+  split.segment_end = split.segment < segments ? ptr[split.segment + 1] : rows;
+  split.index = slot - split.segment - split.segment_begin / length;
+  split.begin = split.segment_begin + split.index * i64(length);
+  split.rows = min(split.segment_end - split.begin, i64(length));
+  return split;
 }
