@@ -10,7 +10,7 @@ BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
 # Naming torch every time makes a conflict an error, where pip would otherwise replace it.
 INSTALL := $(PIP_INSTALL) torch==$(TORCH)
-C_SOURCES := $(shell find backends/cpu -name '*.[ch]')
+C_SOURCES := $(shell find backends -name '*.[ch]')
 
 ifeq ($(shell uname -s),Linux)
 # Expanded late, once torch is there to ask.

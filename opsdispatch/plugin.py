@@ -145,7 +145,9 @@ FLOAT_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 hookimpl = pluggy.HookimplMarker("opsdispatch")
 
 Run = Callable[..., None]
-Join = Callable[[Sequence[tuple[Run, tuple[Any, ...]]]], tuple[Run, Sequence[Any], Sequence[Any]]]
+Join = Callable[
+    [Sequence[tuple[Run, tuple[Any, ...]]]], tuple[Run, Sequence[Any], Sequence[Any]] | None
+]
 
 
 class Unavailable(RuntimeError):
@@ -251,6 +253,7 @@ class Kernel:
     place of tensors and sizes, the arguments have stand-ins that remember the arithmetic done on
     `.shape`, `.stride()` and `.data_ptr()`, and make workspace with `.new_empty`. It returns a
     function, the numbers to call it with, and that workspace. The numbers may be such stand-ins.
+    If it returns None, the core calls the kernels one by one.
     """
 
     def __post_init__(self) -> None:

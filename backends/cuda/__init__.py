@@ -6,17 +6,20 @@ import torch
 
 from opsdispatch.backends.cuda.ops import (
     chunk_states,
+    convert,
     delta,
     delta_gradients,
+    graphs,
     grouped,
     hopper,
     plans,
     scan,
     segment_matmul,
     segment_outer,
+    sparse,
     tiling,
 )
-from opsdispatch.backends.cuda.ops import sparse as gather
+from opsdispatch.backends.cuda.runtime.launches import join
 from opsdispatch.backends.cuda.runtime.probe import probe
 from opsdispatch.plugin import API_VERSION, FLOAT_DTYPES, Backend, Kernel, hookimpl
 
@@ -25,7 +28,7 @@ _TIERS = [
     ("simt", 60, "sm70", FLOAT_DTYPES),
 ]
 _PRODUCTS = {
-    "segment_matmul": segment_matmul.build,
+    "segment_matmul": segment_matmul.Product,
     "segment_outer": segment_outer.build,
     "grouped_matmul": grouped.build_matmul,
     "grouped_outer": grouped.build_outer,
@@ -44,17 +47,20 @@ def opsdispatch_backends() -> list[Backend]:
             cannot=tiling.cannot,
             build=partial(build, tensor_cores=name == "tensorop"),
             fills_leftover=True,
+            extensions=["spare"],
+            join=join,
         )
         for op, build in _PRODUCTS.items()
         for name, rank, feature, dtypes in _TIERS
     ]
     kernels += delta.KERNELS + delta_gradients.KERNELS + chunk_states.KERNELS
+    kernels += plans.KERNELS + graphs.KERNELS + convert.KERNELS
     return [
         Backend(
             name="cuda",
             api_version=API_VERSION,
             device_types=["cuda"],
             probe=probe,
-            kernels=kernels + hopper.KERNELS + gather.KERNELS + scan.KERNELS + plans.KERNELS,
+            kernels=kernels + hopper.KERNELS + sparse.KERNELS + scan.KERNELS,
         )
     ]

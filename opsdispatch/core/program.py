@@ -77,7 +77,7 @@ def _joined(steps: Sequence[Step], results: Any) -> Iterator[Step]:
     """The steps, with each run of kernels that their backend can launch together as one."""
     pending: list[Step] = []
     for step, dying in zip(steps, _last_uses(steps, results), strict=True):
-        if pending and _joiner(step) != _joiner(pending[0]):
+        if pending and step.join != pending[0].join:
             yield from _join(pending)
         pending.append(step)
         if any(each.recorded_bytes() >= _BYTES_WORTH_A_CALL for each in dying):
@@ -85,18 +85,14 @@ def _joined(steps: Sequence[Step], results: Any) -> Iterator[Step]:
     yield from _join(pending)
 
 
-def _joiner(step: Step) -> object:
-    return step.choice and step.choice.join and (step.choice.join, step.choice.device_index)
-
-
 def _join(pending: list[Step]) -> list[Step]:
     steps, pending[:] = list(pending), []
-    if not steps or steps[0].choice is None or steps[0].choice.join is None:
+    if not steps or steps[0].join is None:
         return steps
-    try:
-        function, numbers, workspace = steps[0].choice.join([step[:2] for step in steps])
-    except NotRecordable:
+    joined = steps[0].join[0]([step[:2] for step in steps])
+    if joined is None:
         return steps
+    function, numbers, workspace = joined
     return [_Joined(function, (numbers, [step.args for step in steps], workspace))]
 
 

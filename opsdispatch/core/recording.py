@@ -12,6 +12,7 @@ from opsdispatch.core.buffers import Buffer
 from opsdispatch.core.sizes import Size
 from opsdispatch.dispatch import Choice, select
 from opsdispatch.dispatch.request import AUTO
+from opsdispatch.plugin import Join
 
 
 class Step(NamedTuple):
@@ -21,7 +22,8 @@ class Step(NamedTuple):
     args: tuple[Any, ...]
     results: Any = None
     """The buffer, or the sequence of them, that the function returns. A kernel returns nothing."""
-    choice: Choice | None = None
+    join: tuple[Join, int] | None = None
+    """The kernel's `join`, and the index of its device."""
 
 
 class Application(NamedTuple):
@@ -170,7 +172,8 @@ def show(choice: Choice) -> Choice:
 
 def launch(choice: Choice, *args: Any) -> None:
     """Adds a call of the chosen kernel to the program."""
-    current().steps.append(Step(choice.run, args, choice=choice))
+    join = None if choice.join is None else (choice.join, choice.device_index)
+    current().steps.append(Step(choice.run, args, join=join))
 
 
 def on_tensors(function: Callable[..., object], *args: Any) -> None:

@@ -101,7 +101,7 @@ def card(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: card.capturing)
     monkeypatch.setattr(torch.cuda, "empty_cache", lambda: setattr(card, "full", card.in_use))
     gpu = runtime.Gpu(0)
-    card.load = lambda: gpu.function(plans.VARIANT, "check_ptr", "Q")
+    card.load = lambda: gpu.function(plans.VARIANT, "check_ptr")
     yield card
     assert driver.cuCtxPushCurrent.call_count == driver.cuCtxPopCurrent.call_count
 

@@ -9,11 +9,26 @@ from torch import Tensor
 from opsdispatch.backends.cuda.ops import state_shapes
 from opsdispatch.backends.cuda.ops.state_shapes import LaneShape, PassShape
 from opsdispatch.backends.cuda.ops.tiling import VECTOR_BYTES, ceil_div
-from opsdispatch.backends.cuda.runtime.compiler import Variant
-from opsdispatch.backends.cuda.runtime.gpu import Chip, address, open_gpu, run_on_aligned_copies
+from opsdispatch.backends.cuda.runtime.compiler import Source, Variant
+from opsdispatch.backends.cuda.runtime.gpu import Chip, open_gpu
+from opsdispatch.backends.cuda.runtime.launches import (
+    is_misaligned,
+    join,
+    run_on_aligned_copies,
+)
+from opsdispatch.backends.cuda.runtime.structs import (
+    INT,
+    Struct,
+    addresses,
+)
 from opsdispatch.plugin import Device, Kernel, Problem, Run
 
-_LAYOUT = "10Qq6i"
+_TENSORS = addresses("states updates final reads writes values decay extra ptr initial")
+_ARGUMENTS = Struct(
+    "ChunkArguments", **_TENSORS, sizes=state_shapes.SIZES, chunk_rows=INT, reverse=INT
+)
+_SIMT = Source("delta/chunk_states_simt.cu", chunk_states=_ARGUMENTS)
+_TENSOR_CORES = Source("delta/chunk_states.cu", chunk_states=_ARGUMENTS)
 
 
 def _chunk(problem: Problem) -> int:
@@ -46,31 +61,31 @@ def variant(
     if not tensor_cores:
         lanes = state_shapes.lane_shape(problem)
         return (
-            Variant.of("delta/chunk_states_simt.cu", **types, **state_shapes.macros(lanes)),
+            _SIMT.variant(**types, **state_shapes.macros(lanes)),
             lanes,
             0,
         )
     shape = next(_fitting_shapes(problem, chip))
     options = {"HAS_EXTRA": int("extra" in problem.flags), "STAGE_BYTES": _stage_bytes(shape)}
-    code = Variant.of("delta/chunk_states.cu", **types, **state_shapes.macros(shape), **options)
+    code = _TENSOR_CORES.variant(**types, **state_shapes.macros(shape), **options)
     return code, shape, shape.stages * _stage_bytes(shape)
 
 
 def _build(problem: Problem, device: Device, tensor_cores: bool) -> Run:
     gpu = open_gpu(device.index)
     code, shape, shared_bytes = variant(problem, gpu.chip, tensor_cores)
-    carry = gpu.function(code, "chunk_states", _LAYOUT)
+    carry = gpu.function(code, "chunk_states")
     strips = ceil_div(problem.n, shape.strip_width)
-    sizes = problem.heads, problem.k, problem.n, strips, _chunk(problem), "reverse" in problem.flags
+    options = dict(chunk_rows=_chunk(problem), reverse="reverse" in problem.flags)
 
     def run(states: Tensor, updates: Tensor, final: Tensor, *inputs: Tensor | None) -> None:
         reads, writes, values, _, extra, _, _ = inputs
-        tiled = states, updates, reads, writes, values, extra
-        if tensor_cores and any(address(each) % VECTOR_BYTES for each in tiled):
+        if tensor_cores and is_misaligned(states, updates, reads, writes, values, extra):
             return run_on_aligned_copies(run, (states, updates, final), *inputs)
         segments = final.shape[0]
-        arguments = (*map(address, (states, updates, final, *inputs)), segments, *sizes)
-        carry.launch(segments * problem.heads * strips, shape.threads, shared_bytes, arguments)
+        tensors = dict(zip(_TENSORS, (states, updates, final, *inputs), strict=True))
+        fields = dict(**tensors, sizes=state_shapes.sizes(problem, segments, strips), **options)
+        carry.launch(segments * problem.heads * strips, shape.threads, shared_bytes, fields)
 
     return run
 
@@ -84,6 +99,7 @@ KERNELS = [
         dtypes=(torch.bfloat16,),
         cannot=_cannot_on_tensor_cores,
         build=partial(_build, tensor_cores=True),
+        join=join,
     ),
     Kernel(
         op="chunk_states",
@@ -93,5 +109,6 @@ KERNELS = [
         dtypes=(torch.float64, torch.float32, torch.bfloat16),
         cannot=state_shapes.cannot,
         build=partial(_build, tensor_cores=False),
+        join=join,
     ),
 ]

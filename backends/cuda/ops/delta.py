@@ -2,40 +2,76 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from opsdispatch.backends.cuda import tuning
 from opsdispatch.backends.cuda.ops import state_shapes
 from opsdispatch.backends.cuda.ops.state_shapes import HALF_BYTES, PATCH, LaneShape, PassShape
-from opsdispatch.backends.cuda.ops.tiling import VECTOR_BYTES, WARP_SIZE, ceil_div
-from opsdispatch.backends.cuda.runtime.compiler import Variant
-from opsdispatch.backends.cuda.runtime.gpu import Chip, address, open_gpu, run_on_aligned_copies
+from opsdispatch.backends.cuda.ops.tiling import WARP_SIZE, ceil_div
+from opsdispatch.backends.cuda.runtime.compiler import Source, Variant
+from opsdispatch.backends.cuda.runtime.gpu import Chip, open_gpu
+from opsdispatch.backends.cuda.runtime.launches import (
+    Fields,
+    is_misaligned,
+    join,
+    run_on_aligned_copies,
+    workspace,
+)
+from opsdispatch.backends.cuda.runtime.structs import (
+    DOUBLE,
+    FLOAT,
+    I64,
+    INT,
+    Struct,
+    addresses,
+)
 from opsdispatch.plugin import FLOAT_DTYPES, Device, Kernel, Problem, Run
 
-LAYOUT = "10Qq4iqdif"
 PREPARE_WARPS = 4
 
-# A call in chunks, with its second launch, has taken the H100's hosts from 63 to 79.
-_HOST_MICROSECONDS = 68
+_TENSORS = addresses("out final q k v g beta ptr initial workspace")
+ARGUMENTS = Struct(
+    "DeltaArguments",
+    **_TENSORS,
+    sizes=state_shapes.SIZES,
+    tokens=I64,
+    scale=DOUBLE,
+    key_heads=INT,
+    leftover=FLOAT,
+)
+_RECURRENT = Source("delta/delta_recurrent.cu", delta_recurrent=ARGUMENTS)
+_CHUNKED = Source("delta/delta_chunked.cu", delta_prepare=ARGUMENTS, delta_pass=ARGUMENTS)
 
 
-def variant(source: str, problem: Problem, shape: LaneShape | PassShape, **sizes: int) -> Variant:
+def variant(
+    source: Source, problem: Problem, shape: LaneShape | PassShape, **sizes: int
+) -> Variant:
     macros = state_shapes.type_macros(problem.dtype) | state_shapes.macros(shape)
-    return Variant.of(source, **macros, HAS_BETA=int("beta" in problem.flags), **sizes)
+    return source.variant(**macros, HAS_BETA=int("beta" in problem.flags), **sizes)
+
+
+def arguments(problem: Problem, strips: int, scale: float, *tensors: Any) -> Fields:
+    """`tensors` are the pointers of `ARGUMENTS`, in order."""
+    fields = dict(zip(_TENSORS, tensors, strict=True))
+    tokens, key_heads, _ = fields["k"].shape
+    sizes = state_shapes.sizes(problem, fields["ptr"].shape[0] - 1, strips)
+    rest = dict(tokens=tokens, scale=scale, key_heads=key_heads, leftover=problem.leftover)
+    return dict(**fields, sizes=sizes, **rest)
 
 
 def recurrent_variant(problem: Problem) -> tuple[Variant, LaneShape]:
     shape = state_shapes.lane_shape(problem)
-    return variant("delta/delta_recurrent.cu", problem, shape), shape
+    return variant(_RECURRENT, problem, shape), shape
 
 
 def _build_recurrent(problem: Problem, device: Device) -> Run:
-    gpu, leftover = open_gpu(device.index), problem.leftover
+    gpu = open_gpu(device.index)
     code, shape = recurrent_variant(problem)
-    scan = gpu.function(code, "delta_recurrent", LAYOUT)
+    scan = gpu.function(code, "delta_recurrent")
     strips, threads = ceil_div(problem.n, shape.strip_width), shape.threads
-    sizes = problem.heads, problem.k, problem.n, strips
 
     def run(
         out: Tensor,
@@ -49,10 +85,9 @@ def _build_recurrent(problem: Problem, device: Device) -> Run:
         initial: Tensor | None,
         scale: float,
     ) -> None:
-        tensors = map(address, (out, final, q, k, v, g, beta, ptr, initial, None))
-        segments, (tokens, key_heads, _) = final.shape[0], k.shape
-        arguments = (*tensors, segments, *sizes, tokens, scale, key_heads, leftover)
-        scan.launch(segments * problem.heads * strips, threads, 0, arguments)
+        tensors = out, final, q, k, v, g, beta, ptr, initial, None
+        blocks = final.shape[0] * problem.heads * strips
+        scan.launch(blocks, threads, 0, arguments(problem, strips, scale, *tensors))
 
     return run
 
@@ -88,15 +123,14 @@ def chunked_variant(problem: Problem, chip: Chip) -> tuple[Variant, PassShape]:
         "STAGE_BYTES": stage_bytes(problem, shape),
         "PREPARED_BYTES": prepared_bytes(problem, shape.chunk),
     }
-    return variant("delta/delta_chunked.cu", problem, shape, **sizes), shape
+    return variant(_CHUNKED, problem, shape, **sizes), shape
 
 
 def _build_chunked(problem: Problem, device: Device) -> Run:
-    gpu, leftover = open_gpu(device.index), problem.leftover
+    gpu = open_gpu(device.index)
     code, shape = chunked_variant(problem, gpu.chip)
-    prepare, scan = (gpu.function(code, name, LAYOUT) for name in ("delta_prepare", "delta_pass"))
+    prepare, scan = (gpu.function(code, name) for name in ("delta_prepare", "delta_pass"))
     strips, threads = ceil_div(problem.n, shape.strip_width), shape.threads
-    sizes = problem.heads, problem.k, problem.n, strips
     shared_bytes = shape.stages * stage_bytes(problem, shape)
     task_bytes = prepared_bytes(problem, shape.chunk)
 
@@ -112,16 +146,16 @@ def _build_chunked(problem: Problem, device: Device) -> Run:
         initial: Tensor | None,
         scale: float,
     ) -> None:
-        if (out.data_ptr() | q.data_ptr() | k.data_ptr() | v.data_ptr()) % VECTOR_BYTES:
+        if is_misaligned(out, q, k, v):
             inputs = q, k, v, g, beta, ptr, initial, scale
             return run_on_aligned_copies(run, (out, final), *inputs)
-        segments, (tokens, key_heads, _) = final.shape[0], k.shape
-        tasks = (tokens // shape.chunk + segments) * problem.heads
-        workspace = gpu.allocate(tasks * task_bytes, torch.uint8)
-        tensors = map(address, (out, final, q, k, v, g, beta, ptr, initial, workspace))
-        arguments = (*tensors, segments, *sizes, tokens, scale, key_heads, leftover)
-        prepare.launch(ceil_div(tasks, PREPARE_WARPS), PREPARE_WARPS * WARP_SIZE, 0, arguments)
-        scan.launch(segments * problem.heads * strips, threads, shared_bytes, arguments)
+        segments = final.shape[0]
+        tasks = (k.shape[0] // shape.chunk + segments) * problem.heads
+        prepared = workspace(out, tasks * task_bytes, torch.uint8)
+        tensors = out, final, q, k, v, g, beta, ptr, initial, prepared
+        fields = arguments(problem, strips, scale, *tensors)
+        prepare.launch(ceil_div(tasks, PREPARE_WARPS), PREPARE_WARPS * WARP_SIZE, 0, fields)
+        scan.launch(segments * problem.heads * strips, threads, shared_bytes, fields)
 
     return run
 
@@ -137,7 +171,7 @@ def _recurrent_microseconds(problem: Problem) -> float:
 def _not_worth_chunks(problem: Problem, device: Device) -> Iterator[str]:
     if mean_length(problem) <= 1:
         yield "gains nothing on sequences of one token"
-    elif _recurrent_microseconds(problem) <= _HOST_MICROSECONDS:
+    elif _recurrent_microseconds(problem) <= tuning.DELTA_HOST_MICROSECONDS:
         yield "gains less on so few tokens than its second launch costs"
 
 
@@ -152,6 +186,7 @@ KERNELS = [
         should_not=_not_worth_chunks,
         build=_build_chunked,
         fills_leftover=True,
+        join=join,
     ),
     Kernel(
         op="gated_delta_scan",
@@ -162,5 +197,6 @@ KERNELS = [
         cannot=state_shapes.cannot,
         build=_build_recurrent,
         fills_leftover=True,
+        join=join,
     ),
 ]

@@ -7,10 +7,35 @@ from torch import Tensor
 
 from opsdispatch.backends.cuda.ops import delta, state_shapes
 from opsdispatch.backends.cuda.ops.state_shapes import PATCH, PassShape
-from opsdispatch.backends.cuda.ops.tiling import VECTOR_BYTES, WARP_SIZE, ceil_div
-from opsdispatch.backends.cuda.runtime.compiler import Variant
-from opsdispatch.backends.cuda.runtime.gpu import Chip, address, open_gpu, run_on_aligned_copies
+from opsdispatch.backends.cuda.ops.tiling import WARP_SIZE, ceil_div
+from opsdispatch.backends.cuda.runtime.compiler import Source, Variant
+from opsdispatch.backends.cuda.runtime.gpu import Chip, open_gpu
+from opsdispatch.backends.cuda.runtime.launches import (
+    Fields,
+    is_misaligned,
+    join,
+    run_on_aligned_copies,
+    workspace,
+)
+from opsdispatch.backends.cuda.runtime.structs import (
+    ADDRESS,
+    Struct,
+    addresses,
+)
 from opsdispatch.plugin import Device, Kernel, Problem, Run
+
+_PASS = Struct("PassArguments", scan=delta.ARGUMENTS, states=ADDRESS)
+_SOURCE = Source(
+    "delta/delta_gradients.cu",
+    delta_prepare=delta.ARGUMENTS,
+    delta_replay=_PASS,
+    delta_rewind=_PASS,
+    delta_finish=Struct(
+        "FinishArguments",
+        scan=delta.ARGUMENTS,
+        **addresses("states d_states errors d_q d_k d_g d_beta"),
+    ),
+)
 
 
 def stage_bytes(problem: Problem, shape: PassShape) -> int:
@@ -31,16 +56,13 @@ def variant(problem: Problem, chip: Chip) -> tuple[Variant, PassShape]:
         "STAGE_BYTES": stage_bytes(problem, shape),
         "PREPARED_BYTES": delta.prepared_bytes(problem, shape.chunk),
     }
-    return delta.variant("delta/delta_gradients.cu", problem, shape, **sizes), shape
+    return delta.variant(_SOURCE, problem, shape, **sizes), shape
 
 
 def _build(problem: Problem, device: Device) -> Run:
     gpu, heads = open_gpu(device.index), problem.heads
     code, shape = variant(problem, gpu.chip)
-    prepare = gpu.function(code, "delta_prepare", delta.LAYOUT)
-    replay = gpu.function(code, "delta_replay", delta.LAYOUT + "Q")
-    rewind = gpu.function(code, "delta_rewind", delta.LAYOUT + "Q")
-    finish = gpu.function(code, "delta_finish", delta.LAYOUT + "7Q")
+    prepare, replay, rewind, finish = (gpu.function(code, name) for name in _SOURCE.kernels)
     strips, warps = ceil_div(problem.n, shape.strip_width), delta.PREPARE_WARPS
     block = shape.threads, shape.stages * stage_bytes(problem, shape)
     finish_threads = (shape.keys // (2 * PATCH) + 1) * WARP_SIZE
@@ -64,29 +86,30 @@ def _build(problem: Problem, device: Device) -> Run:
         d_final: Tensor | None,
         scale: float,
     ) -> None:
-        if any(each.data_ptr() % VECTOR_BYTES for each in (d_q, d_k, d_v, q, k, v, d_out)):
+        if is_misaligned(d_q, d_k, d_v, q, k, v, d_out):
             outputs = d_q, d_k, d_v, d_g, d_beta, d_initial
             inputs = q, k, v, g, beta, ptr, initial, d_out, d_final, scale
             return run_on_aligned_copies(run, outputs, *inputs)
-        segments, (tokens, key_heads, _) = ptr.shape[0] - 1, k.shape
+        segments, state = ptr.shape[0] - 1, problem.k * problem.n
         if d_initial is None:  # the passes write it all the same
-            d_initial = g.new_empty((segments, heads, problem.k, problem.n))
-        tasks, blocks = (tokens // shape.chunk + segments) * heads, segments * heads * strips
-        prepared, errors = ptr.new_empty(tasks * prepared_words), torch.empty_like(v)
-        states, d_states = (v.new_empty((tasks, problem.k, problem.n)) for _ in range(2))
-        sizes = segments, heads, problem.k, problem.n, strips, tokens, scale, key_heads
+            d_initial = workspace(g, segments * heads * state, g.dtype)
+        tasks, blocks = (k.shape[0] // shape.chunk + segments) * heads, segments * heads * strips
+        prepared = workspace(ptr, tasks * prepared_words, torch.int64)
+        errors = workspace(v, v.numel(), v.dtype)
+        states, d_states = (workspace(v, tasks * state, v.dtype) for _ in range(2))
 
-        def scan(out: Tensor, values: Tensor, first: Tensor | None) -> tuple[object, ...]:
+        def scan(out: Tensor, values: Tensor, first: Tensor | None) -> Fields:
             """Both passes end in `d_initial`, and the second one's counts."""
             tensors = out, d_initial, q, k, values, g, beta, ptr, first, prepared
-            return (*map(address, tensors), *sizes, problem.leftover)
+            return delta.arguments(problem, strips, scale, *tensors)
 
         forwards, backwards = scan(errors, v, initial), scan(d_v, d_out, d_final)
         prepare.launch(ceil_div(tasks, warps), warps * WARP_SIZE, 0, forwards)
-        replay.launch(blocks, *block, (*forwards, address(states)))
-        rewind.launch(blocks, *block, (*backwards, address(d_states)))
-        rest = map(address, (states, d_states, errors, d_q, d_k, d_g, d_beta))
-        finish.launch(tasks, finish_threads, 0, (*backwards, *rest))
+        replay.launch(blocks, *block, dict(scan=forwards, states=states))
+        rewind.launch(blocks, *block, dict(scan=backwards, states=d_states))
+        kept = dict(scan=backwards, states=states, d_states=d_states, errors=errors)
+        gradients = dict(d_q=d_q, d_k=d_k, d_g=d_g, d_beta=d_beta)
+        finish.launch(tasks, finish_threads, 0, kept | gradients)
 
     return run
 
@@ -101,5 +124,6 @@ KERNELS = [
         cannot=state_shapes.cannot_on_tensor_cores,
         build=_build,
         fills_leftover=True,
+        join=join,
     )
 ]

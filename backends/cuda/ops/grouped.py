@@ -1,20 +1,61 @@
 """Launches the grouped products, with the tiles that the ragged ones would have."""
 
-import struct
+import itertools
 from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
 from opsdispatch.backends.cuda.ops import segment_matmul, segment_outer
-from opsdispatch.backends.cuda.ops.tiling import ceil_div
-from opsdispatch.backends.cuda.runtime.gpu import address, open_gpu
+from opsdispatch.backends.cuda.ops.tiling import at_least, ceil_div
+from opsdispatch.backends.cuda.runtime.compiler import Source
+from opsdispatch.backends.cuda.runtime.gpu import open_gpu
+from opsdispatch.backends.cuda.runtime.launches import (
+    workspace,
+)
+from opsdispatch.backends.cuda.runtime.structs import (
+    I64,
+    INT,
+    UNSIGNED,
+    Array,
+    Struct,
+    addresses,
+)
 from opsdispatch.plugin import Device, Problem, Run
 
 # A launch copies the whole table, so few groups get a short one. Arguments end at 32 KB.
 TABLE_SIZES = (32, 500)
+_VECTOR = 4  # sums
 
-_PRODUCT_GROUP = struct.Struct("4Qq2iIi")
-_OUTER_GROUP = struct.Struct("5Qq2i2I")
+_PRODUCT_GROUP = Struct(
+    "Group",
+    **addresses("out inputs other bias"),
+    rows=I64,
+    k=INT,
+    n=INT,
+    first_block=UNSIGNED,
+    weight_tiles=INT,
+)
+_OUTER_GROUP = Struct(
+    "Group",
+    **addresses("out sums inputs grads partials"),
+    rows=I64,
+    k=INT,
+    n=INT,
+    first_block=UNSIGNED,
+    blocks=UNSIGNED,
+)
+
+
+def _sources(path: str, group: Struct, *kernels: str) -> dict[int, Source]:
+    tables = {
+        size: Struct("GroupTable<Group>", count=INT, shift=INT, groups=Array(group, size))
+        for size in TABLE_SIZES
+    }
+    return {size: Source(path, **dict.fromkeys(kernels, table)) for size, table in tables.items()}
+
+
+PRODUCTS = _sources("matmul/grouped_matmul.cu", _PRODUCT_GROUP, "multiply")
+OUTERS = _sources("matmul/grouped_outer.cu", _OUTER_GROUP, "multiply", "finish")
 
 Tensors = Sequence[Tensor]
 
@@ -30,8 +71,8 @@ def _batches(count: int, size: int) -> Iterator[range]:
 def build_matmul(problem: Problem, device: Device, tensor_cores: bool) -> Run:
     gpu, size = open_gpu(device.index), _table_size(problem)
     chosen = segment_matmul.choose(problem, tensor_cores)
-    code = chosen.variant("matmul/grouped_matmul.cu", MAX_GROUPS=size)
-    kernel = gpu.function(code, "multiply", f"2i{size * _PRODUCT_GROUP.size}s")
+    code = chosen.variant(PRODUCTS[size], MAX_GROUPS=size)
+    kernel = gpu.function(code, "multiply")
     width, threads = chosen.tiling.shape.width, chosen.tiling.shape.threads
     shift = chosen.split_shift(problem.rows, problem.n, gpu.chip)
     weight_tiles = chosen.weight_tiles(problem.k, gpu.chip)
@@ -42,13 +83,22 @@ def build_matmul(problem: Problem, device: Device, tensor_cores: bool) -> Run:
             table, blocks = [], 0
             for i in batch:
                 rows, (k, n) = outs[i].shape[0], others[i].shape
-                tensors = map(
-                    address, (outs[i], inputs[i], others[i], biases[i] if biases else None)
+                table.append(
+                    dict(
+                        out=outs[i],
+                        inputs=inputs[i],
+                        other=others[i],
+                        bias=biases[i] if biases else None,
+                        rows=rows,
+                        k=k,
+                        n=n,
+                        first_block=blocks,
+                        weight_tiles=weight_tiles,
+                    )
                 )
-                table.append(_PRODUCT_GROUP.pack(*tensors, rows, k, n, blocks, weight_tiles))
                 blocks += ceil_div(rows, 1 << shift) * ceil_div(n, width)
-            if blocks:
-                kernel.launch(blocks, threads, shared_bytes, (len(table), shift, b"".join(table)))
+            fields = dict(count=len(table), shift=shift, groups=table)
+            kernel.launch(blocks, threads, shared_bytes, fields)
 
     return run
 
@@ -56,30 +106,43 @@ def build_matmul(problem: Problem, device: Device, tensor_cores: bool) -> Run:
 def build_outer(problem: Problem, device: Device, tensor_cores: bool) -> Run:
     gpu, size = open_gpu(device.index), _table_size(problem)
     tiling = segment_outer.choose(problem, tensor_cores)
-    code = segment_outer.variant(tiling, "matmul/grouped_outer.cu", MAX_GROUPS=size)
-    layout = f"2i{size * _OUTER_GROUP.size}s"
-    multiply, finish = (gpu.function(code, name, layout) for name in ("multiply", "finish"))
+    code = segment_outer.variant(tiling, OUTERS[size], MAX_GROUPS=size)
+    multiply, finish = (gpu.function(code, name) for name in ("multiply", "finish"))
     shape, shared_bytes = tiling.shape, segment_outer.shared_bytes(tiling)
     shift = segment_outer.split_shift(problem, shape, gpu.chip)
 
     def run(outs: Tensors, sums: Tensors | None, inputs: Tensors, grads: Tensors) -> None:
         for batch in _batches(len(outs), size):
-            table, blocks, partials = [], 0, []
+            table, blocks, starts = [], 0, [0]
             for i in batch:
                 rows, (k, n) = inputs[i].shape[0], outs[i].shape
-                splits, partial = max(ceil_div(rows, 1 << shift), 1), None
-                if splits > 1:
-                    partial = outs[i].new_empty(splits * (k + 1) * n, dtype=tiling.sum_dtype)
-                    partials.append(partial)
+                splits = at_least(ceil_div(rows, 1 << shift), 1)
                 own = splits * segment_outer.count_tiles(k, n, shape)
-                tensors = outs[i], sums[i] if sums else None, inputs[i], grads[i], partial
-                table.append(_OUTER_GROUP.pack(*map(address, tensors), rows, k, n, blocks, own))
+                table.append(
+                    dict(
+                        out=outs[i],
+                        sums=sums[i] if sums else None,
+                        inputs=inputs[i],
+                        grads=grads[i],
+                        rows=rows,
+                        k=k,
+                        n=n,
+                        first_block=blocks,
+                        blocks=own,
+                    )
+                )
                 blocks += own
-            values = len(table), shift, b"".join(table)
-            if blocks:
-                multiply.launch(blocks, shape.threads, shared_bytes, values)
-            if blocks and partials:
+                # A group of one split has no partial sums. Those of the others start on a vector.
+                size_of_partials = ceil_div(splits * (k + 1) * n, _VECTOR) * _VECTOR
+                starts.append(starts[-1] + (splits > 1) * size_of_partials)
+            partials = workspace(outs[0], starts[-1], tiling.sum_dtype)
+            for group, (start, end) in zip(table, itertools.pairwise(starts), strict=True):
+                address = partials.data_ptr() + start * partials.element_size()
+                group["partials"] = (end > start) * address
+            fields = dict(count=len(table), shift=shift, groups=table)
+            multiply.launch(blocks, shape.threads, shared_bytes, fields)
+            if starts[-1]:
                 depth = segment_outer.finishing_depth(blocks, gpu.chip)
-                finish.launch(blocks, segment_outer.FINISHING_THREADS, 0, values, depth)
+                finish.launch(blocks, segment_outer.FINISHING_THREADS, 0, fields, depth)
 
     return run

@@ -1,18 +1,48 @@
 """Launches the kernels that check offsets and group by key."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from opsdispatch.backends.cuda.ops.tiling import WARP_SIZE, ceil_div
-from opsdispatch.backends.cuda.runtime.compiler import Variant
-from opsdispatch.backends.cuda.runtime.gpu import address, open_gpu
+from opsdispatch.backends.cuda.runtime.compiler import Source
+from opsdispatch.backends.cuda.runtime.gpu import open_gpu
+from opsdispatch.backends.cuda.runtime.launches import (
+    Fields,
+    join,
+    workspace,
+)
+from opsdispatch.backends.cuda.runtime.structs import (
+    ADDRESS,
+    I64,
+    Struct,
+    addresses,
+)
 from opsdispatch.plugin import Device, Kernel, Problem, Run
 
-VARIANT = Variant("plans/plans.cu")
+REPORTER = Struct("Reporter", fault=ADDRESS, site=I64)
+PTR_CHECK = Struct("PtrCheck", **addresses("out ptr"), length=I64, rows=I64, reporter=REPORTER)
+_INDEX = Struct(
+    "IndexArguments",
+    **addresses("out spoiled index ptr first_bad"),
+    **dict.fromkeys(["length", "segments", "rows", "blocks"], I64),
+    reporter=REPORTER,
+)
+_GROUP = Struct(
+    "GroupArguments",
+    **addresses("ptr order keys workspace"),
+    **dict.fromkeys(["length", "segments", "span"], I64),
+    reporter=REPORTER,
+)
+VARIANT = Source(
+    "plans/plans.cu",
+    check_ptr=PTR_CHECK,
+    **dict.fromkeys(["copy_index", "spoil_segments"], _INDEX),
+    **dict.fromkeys(["count_keys", "place_keys", "write_bins", "find_offsets"], _GROUP),
+).variant()
 
-_GROUP_LAYOUT = "4Q3qQq"
 _THREADS = 256
 _MAX_THREADS = 1024
 _MAX_WARPS = 16
@@ -21,21 +51,28 @@ _MIN_SPAN = 16 * WARP_SIZE
 _MAX_INT = 2**31 - 1
 
 
-def _build_check(problem: Problem, device: Device) -> Run:
-    kernel = open_gpu(device.index).function(VARIANT, "check_ptr", "2Q2qQq", overlaps=True)
-    threads = min(max(problem.segments, WARP_SIZE), _MAX_THREADS)
+class PtrCheck:
+    """The kernel `check_ptr`. A product that follows it may do its work instead."""
 
-    def run(out: Tensor, ptr: Tensor, rows: int, fault: Tensor, site: int) -> None:
-        values = out.data_ptr(), ptr.data_ptr(), ptr.shape[0], rows, fault.data_ptr(), site
-        kernel.launch(1, threads, 0, values)
+    def __init__(self, problem: Problem, device: Device) -> None:
+        self._kernel = open_gpu(device.index).function(VARIANT, "check_ptr", overlaps=True)
+        self._threads = min(max(problem.segments, WARP_SIZE), _MAX_THREADS)
 
-    return run
+    @staticmethod
+    def fields(out: Any, ptr: Any, rows: int, fault: Tensor | None, site: int) -> Fields:
+        length = 0 if ptr is None else ptr.shape[0]
+        return dict(
+            out=out, ptr=ptr, length=length, rows=rows, reporter=dict(fault=fault, site=site)
+        )
+
+    def __call__(self, out: Tensor, ptr: Tensor, rows: int, fault: Tensor, site: int) -> None:
+        self._kernel.launch(1, self._threads, 0, self.fields(out, ptr, rows, fault, site))
 
 
 def _build_index_check(problem: Problem, device: Device) -> Run:
     gpu = open_gpu(device.index)
-    copy = gpu.function(VARIANT, "copy_index", "5Q4qQq", overlaps=True)
-    spoil = gpu.function(VARIANT, "spoil_segments", "5Q4qQq", overlaps=True)
+    copy = gpu.function(VARIANT, "copy_index", overlaps=True)
+    spoil = gpu.function(VARIANT, "spoil_segments", overlaps=True)
     blocks = ceil_div(max(problem.rows, problem.segments), 4 * _THREADS)
     blocks = min(blocks, 8 * gpu.chip.multiprocessors)
 
@@ -48,13 +85,27 @@ def _build_index_check(problem: Problem, device: Device) -> Run:
         fault: Tensor,
         site: int,
     ) -> None:
-        first_bad = out.new_empty(blocks)
-        tensors = map(address, (out, spoiled, index, ptr, first_bad))
-        values = (*tensors, out.shape[0], spoiled.shape[0], rows, blocks, fault.data_ptr(), site)
-        copy.launch(blocks, _THREADS, 0, values)
-        spoil.launch(1, _MAX_THREADS, 0, values)
+        fields = dict(
+            out=out,
+            spoiled=spoiled,
+            index=index,
+            ptr=ptr,
+            first_bad=workspace(out, blocks, torch.int64),
+            length=out.shape[0],
+            segments=spoiled.shape[0],
+            rows=rows,
+            blocks=blocks,
+            reporter=dict(fault=fault, site=site),
+        )
+        copy.launch(blocks, _THREADS, 0, fields)
+        spoil.launch(1, _MAX_THREADS, 0, fields)
 
     return run
+
+
+def _grouping(ptr: Tensor, order: Tensor, keys: Tensor, fault: Tensor, site: int) -> Fields:
+    sizes = dict(length=keys.shape[0], segments=ptr.shape[0] - 1)
+    return dict(ptr=ptr, order=order, keys=keys, **sizes, reporter=dict(fault=fault, site=site))
 
 
 def _too_many_to_count(problem: Problem, device: Device) -> Iterator[str]:
@@ -66,8 +117,8 @@ def _too_many_to_count(problem: Problem, device: Device) -> Iterator[str]:
 
 def _build_counting(problem: Problem, device: Device) -> Run:
     gpu = open_gpu(device.index)
-    count = gpu.function(VARIANT, "count_keys", _GROUP_LAYOUT, overlaps=True)
-    place = gpu.function(VARIANT, "place_keys", _GROUP_LAYOUT, overlaps=True)
+    count = gpu.function(VARIANT, "count_keys", overlaps=True)
+    place = gpu.function(VARIANT, "place_keys", overlaps=True)
     warps = min(gpu.chip.shared_bytes // (4 * problem.segments) - 1, _MAX_WARPS)
     threads, most_warps = warps * WARP_SIZE, warps * gpu.chip.multiprocessors
 
@@ -75,12 +126,11 @@ def _build_counting(problem: Problem, device: Device) -> Run:
         length, bins = keys.shape[0], ptr.shape[0]
         blocks = max(ceil_div(min(ceil_div(length, _MIN_SPAN), most_warps), warps), 1)
         span = ceil_div(length, blocks * threads) * WARP_SIZE
-        counts = gpu.allocate(blocks * bins, torch.int32) if blocks > 1 else None
-        tensors = map(address, (ptr, order, keys, counts))
-        values = (*tensors, length, bins - 1, span, fault.data_ptr(), site)
+        counts = workspace(ptr, blocks * bins, torch.int32) if blocks > 1 else None
+        fields = _grouping(ptr, order, keys, fault, site) | dict(workspace=counts, span=span)
         if blocks > 1:
-            count.launch(blocks, threads, 4 * bins, values)
-        place.launch(blocks, threads, 4 * bins * (warps + 1), values)
+            count.launch(blocks, threads, 4 * bins, fields)
+        place.launch(blocks, threads, 4 * bins * (warps + 1), fields)
 
     return run
 
@@ -92,28 +142,27 @@ def _too_many_to_sort(problem: Problem, device: Device) -> Iterator[str]:
 
 def _build_sorting(problem: Problem, device: Device) -> Run:
     gpu = open_gpu(device.index)
-    write_bins = gpu.function(VARIANT, "write_bins", _GROUP_LAYOUT)
-    find_offsets = gpu.function(VARIANT, "find_offsets", _GROUP_LAYOUT)
+    write_bins = gpu.function(VARIANT, "write_bins")
+    find_offsets = gpu.function(VARIANT, "find_offsets")
 
     def run(ptr: Tensor, order: Tensor, keys: Tensor, fault: Tensor, site: int) -> None:
         length, segments = keys.shape[0], ptr.shape[0] - 1
-
-        def values(bins: Tensor) -> tuple[int, ...]:
-            tensors = map(address, (ptr, order, keys, bins))
-            return (*tensors, length, segments, 0, fault.data_ptr(), site)
-
+        fields = _grouping(ptr, order, keys, fault, site) | dict(span=0)
         bins, sorted_bins = keys.new_empty((2, length), dtype=torch.int32)
         if length:
-            write_bins.launch(ceil_div(length, _THREADS), _THREADS, 0, values(bins))
+            write_bins.launch(
+                ceil_div(length, _THREADS), _THREADS, 0, fields | dict(workspace=bins)
+            )
             torch.sort(bins, stable=True, out=(sorted_bins, order))
-        find_offsets.launch(ceil_div(segments + 1, _THREADS), _THREADS, 0, values(sorted_bins))
+        blocks = ceil_div(segments + 1, _THREADS)
+        find_offsets.launch(blocks, _THREADS, 0, fields | dict(workspace=sorted_bins))
 
     return run
 
 
 KERNELS = [
-    Kernel(op="check_ptr", name="block", rank=80, build=_build_check),
-    Kernel(op="check_index", name="grid", rank=80, build=_build_index_check),
+    Kernel(op="check_ptr", name="block", rank=80, build=PtrCheck, join=join),
+    Kernel(op="check_index", name="grid", rank=80, build=_build_index_check, join=join),
     Kernel(
         op="group_by_key",
         name="counting",
@@ -121,6 +170,7 @@ KERNELS = [
         features=["sm70"],
         cannot=_too_many_to_count,
         build=_build_counting,
+        join=join,
     ),
     Kernel(
         op="group_by_key", name="radix", rank=60, cannot=_too_many_to_sort, build=_build_sorting

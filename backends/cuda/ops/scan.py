@@ -5,16 +5,44 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from opsdispatch.backends.cuda import tuning
 from opsdispatch.backends.cuda.ops import tiling
-from opsdispatch.backends.cuda.ops.tiling import ELEMENTS, VECTOR_BYTES, WARP_SIZE, ceil_div
-from opsdispatch.backends.cuda.runtime.compiler import Variant
-from opsdispatch.backends.cuda.runtime.gpu import Chip, address, open_gpu
+from opsdispatch.backends.cuda.ops.tiling import (
+    ELEMENTS,
+    VECTOR_BYTES,
+    WARP_SIZE,
+    at_most,
+    ceil_div,
+)
+from opsdispatch.backends.cuda.runtime.compiler import Source, Variant
+from opsdispatch.backends.cuda.runtime.gpu import Chip, open_gpu
+from opsdispatch.backends.cuda.runtime.launches import (
+    join,
+    workspace,
+)
+from opsdispatch.backends.cuda.runtime.structs import (
+    FLOAT,
+    I64,
+    INT,
+    UNSIGNED,
+    Struct,
+    addresses,
+)
 from opsdispatch.plugin import FLOAT_DTYPES, SCAN_OPS, Device, Kernel, Problem, Run, sum_dtype
 
 _ELEMENTS = {**ELEMENTS, torch.int64: "i64"}
-_LAYOUT = "8Q3q4i4I3if"
 _LARGE_SHARED_BYTES = 150_000
-_LEAD_BYTES = 2 << 20
+
+_ARGUMENTS = Struct(
+    "Arguments",
+    **addresses("out values gates initial ptr marks tree tickets"),
+    **dict.fromkeys(["batches", "length", "segments"], I64),
+    **dict.fromkeys(["width", "heads", "columns", "groups_per_warp"], INT),
+    **dict.fromkeys(["row_tiles", "column_tiles", "nodes", "lead"], UNSIGNED),
+    **dict.fromkeys(["radix_bits", "reverse", "exclusive"], INT),
+    leftover=FLOAT,
+)
+_SOURCE = Source("scan/scan.cu", clear=_ARGUMENTS, mark_starts=_ARGUMENTS, scan=_ARGUMENTS)
 
 
 class Block(NamedTuple):
@@ -34,7 +62,7 @@ def variant(dtype: torch.dtype, op: str, chip: Chip) -> tuple[Variant, Block]:
     """`op` is one of `SCAN_OPS`, or "linear"."""
     block = _block(dtype.itemsize * (2 if op == "linear" else 1), chip)
     sizes = {name.upper(): value for name, value in block._asdict().items()}
-    return Variant.of("scan/scan.cu", ELEMENT=_ELEMENTS[dtype], OP=f"k{op.title()}", **sizes), block
+    return _SOURCE.variant(ELEMENT=_ELEMENTS[dtype], OP=f"k{op.title()}", **sizes), block
 
 
 def _columns(width: int, vector: int) -> int:
@@ -54,8 +82,7 @@ def _build(problem: Problem, device: Device) -> Run:
     op = next(iter(problem.flags & set(SCAN_OPS)), "linear")
     code, block = variant(problem.dtype, op, gpu.chip)
     clear, mark, scan = (
-        gpu.function(code, name, _LAYOUT, overlaps=True)
-        for name in ("clear", "mark_starts", "scan")
+        gpu.function(code, name, overlaps=True) for name in ("clear", "mark_starts", "scan")
     )
     gated = problem.op == "linear_scan"
     columns = _columns(width, VECTOR_BYTES // size)
@@ -63,16 +90,20 @@ def _build(problem: Problem, device: Device) -> Run:
     height = block.threads // WARP_SIZE * groups_per_warp * block.items
     shared_bytes = block.threads * block.items * size * (1 + gated)
     node_words = columns * (1 + gated) * sum_dtype(problem.dtype).itemsize // 4
-    shape = width, problem.heads, columns, groups_per_warp
-    lead = _LEAD_BYTES // (shared_bytes * strips * (1 + gated))
+    lead = tuning.SCAN_LEAD_BYTES // (shared_bytes * strips * (1 + gated))
     threads, most_clearing = block.threads, 2 * gpu.chip.multiprocessors
     radix_bits = _radix_bits(groups_per_warp)
-    options = (
-        lead,
-        radix_bits,
-        "reverse" in problem.flags,
-        "exclusive" in problem.flags,
-        problem.leftover,
+    constants = dict(
+        width=width,
+        heads=problem.heads,
+        columns=columns,
+        groups_per_warp=groups_per_warp,
+        column_tiles=strips,
+        lead=lead,
+        radix_bits=radix_bits,
+        reverse="reverse" in problem.flags,
+        exclusive="exclusive" in problem.flags,
+        leftover=problem.leftover,
     )
 
     def launch(
@@ -84,16 +115,26 @@ def _build(problem: Problem, device: Device) -> Run:
         tree_words = strips * nodes * node_words
         mark_words = batches * length // 64 + 2 if starts > 1 else 0
         words = tree_words + mark_words + 1
-        workspace = gpu.allocate(words, torch.int64)
-        tree = workspace.data_ptr()
-        tensors = map(address, (out, values, gates, initial, ptr))
-        marks, sizes = tree + 8 * tree_words if mark_words else 0, (batches, length, segments)
-        tickets = tree + 8 * (tree_words + mark_words)
-        arguments = (*tensors, marks, tree, tickets, *sizes, *shape, tiles, strips, nodes, *options)
-        clear.launch(min(words // 1024 + 1, most_clearing), threads, 0, arguments)
-        if marks:
-            mark.launch(ceil_div(starts, threads), threads, 0, arguments)
-        scan.launch(tiles * strips, threads, shared_bytes, arguments)
+        tree = workspace(out, words, torch.int64)
+        fields = constants | dict(
+            out=out,
+            values=values,
+            gates=gates,
+            initial=initial,
+            ptr=ptr,
+            marks=tree.data_ptr() + 8 * tree_words if starts > 1 else None,
+            tree=tree,
+            tickets=tree.data_ptr() + 8 * (tree_words + mark_words),
+            batches=batches,
+            length=length,
+            segments=segments,
+            row_tiles=tiles,
+            nodes=nodes,
+        )
+        clear.launch(at_most(words // 1024 + 1, most_clearing), threads, 0, fields)
+        if starts > 1:
+            mark.launch(ceil_div(starts, threads), threads, 0, fields)
+        scan.launch(tiles * strips, threads, shared_bytes, fields)
 
     return launch if gated else lambda out, x, ptr: launch(out, None, x, ptr, None)
 
@@ -108,6 +149,7 @@ KERNELS = [
         cannot=tiling.cannot,
         build=_build,
         fills_leftover=True,
+        join=join,
     )
     for op, dtypes in [("scan", tuple(_ELEMENTS)), ("linear_scan", FLOAT_DTYPES)]
 ]

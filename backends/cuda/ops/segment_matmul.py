@@ -1,9 +1,11 @@
 """Chooses the tiles of the ragged product, and launches it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from opsdispatch.backends.cuda import tuning
+from opsdispatch.backends.cuda.ops.plans import PTR_CHECK, PtrCheck
 from opsdispatch.backends.cuda.ops.tiling import (
     SIMT_SHAPE,
     Shape,
@@ -13,12 +15,33 @@ from opsdispatch.backends.cuda.ops.tiling import (
     is_thin,
     math_for,
 )
-from opsdispatch.backends.cuda.runtime.compiler import Variant
+from opsdispatch.backends.cuda.runtime.compiler import Source, Variant
 from opsdispatch.backends.cuda.runtime.gpu import Chip, open_gpu
+from opsdispatch.backends.cuda.runtime.structs import (
+    BOOL,
+    FLOAT,
+    I64,
+    INT,
+    Struct,
+    addresses,
+)
 from opsdispatch.plugin import Device, Problem, Run
 
 _MAX_BLOCK_ROWS = 512
-_BLOCKS_PER_MULTIPROCESSOR = 8
+
+SOURCE = Source(
+    "matmul/segment_matmul.cu",
+    multiply=Struct(
+        "Arguments",
+        **addresses("out inputs ptr order other bias"),
+        rows=I64,
+        segments=I64,
+        **dict.fromkeys(["k", "n", "shift", "weight_tiles"], INT),
+        leftover=FLOAT,
+        fills_leftover=BOOL,
+        check=PTR_CHECK,
+    ),
+)
 
 
 class ProductTiling(NamedTuple):
@@ -53,9 +76,8 @@ class ProductTiling(NamedTuple):
         fits = self.shared_bytes(whole) + 1024 <= chip.shared_bytes // shape.min_blocks
         return whole if fits or whole <= shape.stages else shape.stages
 
-    def variant(self, source: str, **macros: object) -> Variant:
-        return Variant.of(
-            source,
+    def variant(self, source: Source, **macros: object) -> Variant:
+        return source.variant(
             **self.tiling.macros(),
             **macros,
             TRANSPOSED=int(self.transposed),
@@ -68,7 +90,7 @@ class ProductTiling(NamedTuple):
         """Long splits reuse the weight, but there must be enough of them to fill the chip."""
         shape = self.tiling.shape
         wanted = rows * ceil_div(n, shape.width) // chip.multiprocessors
-        length = min(max(wanted // _BLOCKS_PER_MULTIPROCESSOR, shape.height), _MAX_BLOCK_ROWS)
+        length = min(max(wanted // tuning.BLOCKS_PER_MULTIPROCESSOR, shape.height), _MAX_BLOCK_ROWS)
         return length.bit_length() - 1
 
 
@@ -98,38 +120,56 @@ def choose(problem: Problem, tensor_cores: bool) -> ProductTiling:
     return ProductTiling(tiling, "transposed" in problem.flags)
 
 
-def build(problem: Problem, device: Device, tensor_cores: bool) -> Run:
-    gpu, chosen = open_gpu(device.index), choose(problem, tensor_cores)
-    code = chosen.variant("matmul/segment_matmul.cu")
-    kernel = gpu.function(code, "multiply", "6Q2q4if", overlaps=True)
-    k, n, shape = problem.k, problem.n, chosen.tiling.shape
-    across, threads = ceil_div(n, shape.width), shape.threads
-    shift = chosen.split_shift(problem.rows, n, gpu.chip)
-    weight_tiles = chosen.weight_tiles(k, gpu.chip)
-    shared_bytes = chosen.shared_bytes(weight_tiles)
-    constants = k, n, shift, weight_tiles, problem.leftover
+class Product:
+    """The kernel, ready for one class of problems."""
 
-    def run(
+    def __init__(self, problem: Problem, device: Device, tensor_cores: bool) -> None:
+        gpu, chosen = open_gpu(device.index), choose(problem, tensor_cores)
+        self._kernel = gpu.function(chosen.variant(SOURCE), "multiply", overlaps=True)
+        self._problem, self._shape = problem, chosen.tiling.shape
+        self._shift = chosen.split_shift(problem.rows, problem.n, gpu.chip)
+        self._weight_tiles = chosen.weight_tiles(problem.k, gpu.chip)
+        self._shared_bytes = chosen.shared_bytes(self._weight_tiles)
+
+    def __call__(
+        self,
         out: Tensor,
         inputs: Tensor,
         ptr: Tensor,
         order: Tensor | None,
         other: Tensor,
         bias: Tensor | None,
+        check: tuple[Any, ...] = (None, None, 0, None, 0),
     ) -> None:
-        rows, segments = out.shape[0], other.shape[0]
-        slots = (rows >> shift) + segments + 1
-        values = (
-            out.data_ptr(),
-            inputs.data_ptr(),
-            ptr.data_ptr(),
-            0 if order is None else order.data_ptr(),
-            other.data_ptr(),
-            0 if bias is None else bias.data_ptr(),
-            rows,
-            segments,
-            *constants,
+        problem, rows, segments = self._problem, out.shape[0], other.shape[0]
+        fields = dict(
+            out=out,
+            inputs=inputs,
+            ptr=ptr,
+            order=order,
+            other=other,
+            bias=bias,
+            rows=rows,
+            segments=segments,
+            k=problem.k,
+            n=problem.n,
+            shift=self._shift,
+            weight_tiles=self._weight_tiles,
+            leftover=problem.leftover,
+            fills_leftover="spare" not in problem.flags,
+            check=PtrCheck.fields(*check),
         )
-        kernel.launch(slots * across, threads, shared_bytes, values)
+        blocks = ((rows >> self._shift) + segments + 1) * ceil_div(problem.n, self._shape.width)
+        self._kernel.launch(blocks, self._shape.threads, self._shared_bytes, fields)
 
-    return run
+    def absorb(self, before: Run, check: tuple[Any, ...], args: tuple[Any, ...]) -> bool:
+        """Checks a raw `ptr` within the product, if that is the call before and this is small."""
+        out, inputs, ptr, order, other, bias = args
+        is_small = self._problem.rows <= tuning.INLINE_CHECK_ROWS
+        is_small = is_small and self._problem.segments <= tuning.INLINE_CHECK_SEGMENTS
+        if not (is_small and isinstance(before, PtrCheck) and check[0] is ptr):
+            return False
+        if check[2] != out.shape[0]:  # the rows that it must end at
+            return False
+        self(out, inputs, check[1], order, other, bias, check)
+        return True

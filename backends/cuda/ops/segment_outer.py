@@ -3,30 +3,53 @@
 import torch
 from torch import Tensor
 
+from opsdispatch.backends.cuda import tuning
 from opsdispatch.backends.cuda.ops.tiling import (
     SIMT_SHAPE,
     VECTOR_BYTES,
     Shape,
     Tiling,
+    at_least,
+    at_most,
     ceil_div,
     is_thin,
     math_for,
 )
-from opsdispatch.backends.cuda.runtime.compiler import Variant
-from opsdispatch.backends.cuda.runtime.gpu import Chip, address, open_gpu
+from opsdispatch.backends.cuda.runtime.compiler import Source, Variant
+from opsdispatch.backends.cuda.runtime.gpu import Chip, open_gpu
+from opsdispatch.backends.cuda.runtime.launches import (
+    workspace,
+)
+from opsdispatch.backends.cuda.runtime.structs import (
+    I64,
+    INT,
+    U64,
+    Struct,
+    addresses,
+)
 from opsdispatch.plugin import Device, Problem, Run
 
-_LAYOUT = "7Q3qQ2i"
-_BLOCKS_PER_MULTIPROCESSOR = 8
-_MIN_SPLIT_ROWS = 256
 _MAX_SPLIT_ROWS = 4096  # longer sums in one register lose accuracy
-_SEGMENTS_THAT_FILL_A_CHIP = 1024
 FINISHING_THREADS = 256
+
+_ARGUMENTS = Struct(
+    "Arguments",
+    **addresses("out sums inputs grads ptr order partials"),
+    rows=I64,
+    segments=I64,
+    length=Struct("AnyLength", length=I64, reciprocal=U64),
+    k=INT,
+    n=INT,
+)
+SOURCE = Source("matmul/segment_outer.cu", multiply=_ARGUMENTS, finish=_ARGUMENTS)
 
 
 def _is_small(problem: Problem) -> bool:
     """Whether large tiles would leave multiprocessors idle. A segment costs about 64 rows."""
-    return max(problem.k, problem.n) <= 128 and problem.rows + 64 * problem.segments < 100_000
+    return (
+        max(problem.k, problem.n) <= 128
+        and problem.rows + 64 * problem.segments < tuning.SMALL_OUTER_ROWS
+    )
 
 
 def _shape(problem: Problem, math: str) -> Shape:
@@ -55,13 +78,13 @@ def shared_bytes(tiling: Tiling) -> int:
     return max(shape.stages * stage, results)
 
 
-def variant(tiling: Tiling, source: str, **macros: object) -> Variant:
-    return Variant.of(source, **tiling.macros(), **macros, SHARED_BYTES=shared_bytes(tiling))
+def variant(tiling: Tiling, source: Source, **macros: object) -> Variant:
+    return source.variant(**tiling.macros(), **macros, SHARED_BYTES=shared_bytes(tiling))
 
 
 def finishing_depth(blocks: int, chip: Chip) -> int:
     """How deep a grid of so many blocks must be for adding the partial sums to fill the chip."""
-    return max(chip.multiprocessors * _BLOCKS_PER_MULTIPROCESSOR // blocks, 1)
+    return at_least(chip.multiprocessors * tuning.BLOCKS_PER_MULTIPROCESSOR // blocks, 1)
 
 
 def count_tiles(k: int, n: int, shape: Shape) -> int:
@@ -72,8 +95,8 @@ def count_tiles(k: int, n: int, shape: Shape) -> int:
 def _shortest_split(problem: Problem) -> int:
     """Long enough for its partial sum to be cheap beside its products."""
     is_slow = problem.dtype == torch.float32 and "tf32" not in problem.flags
-    factor = 1 if is_slow else 4 if problem.segments >= _SEGMENTS_THAT_FILL_A_CHIP else 2
-    return max(_MIN_SPLIT_ROWS, factor * min(problem.k, problem.n))
+    factor = 1 if is_slow else 4 if problem.segments >= tuning.SEGMENTS_THAT_FILL_A_CHIP else 2
+    return max(tuning.MIN_SPLIT_ROWS, factor * min(problem.k, problem.n))
 
 
 def split_shift(problem: Problem, shape: Shape, chip: Chip) -> int:
@@ -91,10 +114,8 @@ def even_length(rows: int, segments: int, at_once: int) -> int:
 
 def build(problem: Problem, device: Device, tensor_cores: bool) -> Run:
     gpu, tiling = open_gpu(device.index), choose(problem, tensor_cores)
-    code = variant(tiling, "matmul/segment_outer.cu")
-    multiply, finish = (
-        gpu.function(code, name, _LAYOUT, overlaps=True) for name in ("multiply", "finish")
-    )
+    code = variant(tiling, SOURCE)
+    multiply, finish = (gpu.function(code, name, overlaps=True) for name in ("multiply", "finish"))
     k, n, shape = problem.k, problem.n, tiling.shape
     tiles = count_tiles(k, n, shape)
     usual = 1 << split_shift(problem, shape, gpu.chip)
@@ -112,15 +133,26 @@ def build(problem: Problem, device: Device, tensor_cores: bool) -> Run:
         order: Tensor | None,
     ) -> None:
         rows, segments = inputs.shape[0], out.shape[0]
-        length = max(even_length(rows, segments, at_once), shortest) if fits_waves else usual
+        length = at_least(even_length(rows, segments, at_once), shortest) if fits_waves else usual
         crossings = rows // length
-        size = (crossings + min(segments, crossings)) * (k + 1) * n
-        partials = gpu.allocate(size, sum_dtype) if size else None
-        tensors = map(address, (out, sums, inputs, grads, ptr, order, partials))
-        values = (*tensors, rows, segments, length, ceil_div(2**64, length), k, n)
-        multiply.launch((crossings + segments) * tiles, threads, shared, values)
+        size = (crossings + at_most(segments, crossings)) * (k + 1) * n
+        fields = dict(
+            out=out,
+            sums=sums,
+            inputs=inputs,
+            grads=grads,
+            ptr=ptr,
+            order=order,
+            partials=workspace(out, size, sum_dtype) if size else None,
+            rows=rows,
+            segments=segments,
+            length=dict(length=length, reciprocal=ceil_div(2**64, length)),
+            k=k,
+            n=n,
+        )
+        multiply.launch((crossings + segments) * tiles, threads, shared, fields)
         if crossings:
             depth = finishing_depth(crossings, gpu.chip)
-            finish.launch(crossings, FINISHING_THREADS, 0, values, depth)
+            finish.launch(crossings, FINISHING_THREADS, 0, fields, depth)
 
     return run

@@ -7,10 +7,13 @@ import torch
 
 from opsdispatch.backends.cuda.ops.tiling import VECTOR_BYTES, WARP_SIZE, ceil_div
 from opsdispatch.backends.cuda.runtime.gpu import Chip
+from opsdispatch.backends.cuda.runtime.launches import Fields
+from opsdispatch.backends.cuda.runtime.structs import I64, INT, Struct
 from opsdispatch.plugin import Device, Problem, sum_dtype
 
 PATCH = 16
 HALF_BYTES = 2
+SIZES = Struct("Sizes", segments=I64, heads=INT, keys=INT, width=INT, strips=INT)
 
 _ELEMENTS = {
     torch.float64: "double",
@@ -25,6 +28,12 @@ _VECTOR = VECTOR_BYTES // HALF_BYTES
 
 def type_macros(dtype: torch.dtype) -> dict[str, object]:
     return {"ELEMENT": _ELEMENTS[dtype], "SUM": _ELEMENTS[sum_dtype(dtype)]}
+
+
+def sizes(problem: Problem, segments: int, strips: int) -> Fields:
+    return dict(
+        segments=segments, heads=problem.heads, keys=problem.k, width=problem.n, strips=strips
+    )
 
 
 def cannot(problem: Problem, device: Device) -> Iterator[str]:

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import torch
 
+from opsdispatch.backends.cuda import tuning
+from opsdispatch.backends.cuda.runtime.launches import VECTOR_BYTES as VECTOR_BYTES
 from opsdispatch.plugin import Device, Problem, sum_dtype
 
 ELEMENTS = {
@@ -13,7 +15,6 @@ ELEMENTS = {
     torch.float16: "cutlass::half_t",
     torch.bfloat16: "cutlass::bfloat16_t",
 }
-VECTOR_BYTES = 16
 WARP_SIZE = 32
 
 _MAX_WIDTH = 2**28  # so that the bytes of a row fit in 32 bits
@@ -78,7 +79,7 @@ def math_for(problem: Problem, tensor_cores: bool) -> str:
 
 
 def has_short_segments(problem: Problem) -> bool:
-    return problem.rows < 128 * problem.segments
+    return problem.rows < tuning.SHORT_SEGMENT_ROWS * problem.segments
 
 
 def is_thin(problem: Problem, math: str) -> bool:
@@ -86,7 +87,16 @@ def is_thin(problem: Problem, math: str) -> bool:
 
 
 def ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
+    return (count + (size - 1)) // size
+
+
+# Unlike `max` and `min`, these two do not branch, so one program serves both outcomes.
+def at_least(count: int, least: int) -> int:
+    return count + (least - count) * (count < least)
+
+
+def at_most(count: int, most: int) -> int:
+    return count + (most - count) * (count > most)
 
 
 def cannot(problem: Problem, device: Device) -> Iterator[str]:

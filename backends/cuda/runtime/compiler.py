@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from opsdispatch.backends.cuda.runtime import cache
+from opsdispatch.backends.cuda.runtime.structs import Struct
 from opsdispatch.backends.cuda.runtime.toolchain import toolchain
 from opsdispatch.plugin import Unavailable
 
@@ -20,17 +21,31 @@ _SECONDS_BEFORE_NOTICE = 1.0
 _log = logging.getLogger("opsdispatch")
 
 
-class Variant(NamedTuple):
-    """A file of `kernels/` and the macros to compile it with."""
+class Source:
+    """A file of `kernels/`, and the struct that each of its kernels takes."""
 
-    source: str
+    def __init__(self, path: str, /, **kernels: Struct) -> None:
+        self.path, self.kernels = path, kernels
+
+    def variant(self, **macros: object) -> "Variant":
+        return Variant(self, tuple(macros.items()))
+
+    def assertions(self) -> str:
+        """C++ that compiles only if the kernels take what Python will give them."""
+        lines = ['#include "signatures.cuh"']
+        for name, argument in self.kernels.items():
+            takes = f"Matches<decltype(&{name}), void (*)({argument.name})>::value"
+            lines += [f'static_assert({takes}, "the argument of {name}");', *argument.assertions()]
+        return "\n" + "\n".join(dict.fromkeys(lines)) + "\n"
+
+
+class Variant(NamedTuple):
+    """A source and the macros to compile it with."""
+
+    source: Source
     macros: tuple[tuple[str, object], ...] = ()
     architecture_suffix: str = ""
     """Is "a" for code that uses instructions which later architectures lack."""
-
-    @staticmethod
-    def of(source: str, **macros: object) -> "Variant":
-        return Variant(source, tuple(macros.items()))
 
 
 @functools.lru_cache(maxsize=256)
@@ -56,29 +71,30 @@ def compile_variant(variant: Variant, architecture: str) -> bytes:
     """The machine code for an architecture such as `sm_90`."""
     flags = [f"-arch={architecture}", "-std=c++17", "-default-device", "-DNDEBUG"]
     flags += [f"-D{name}={value}" for name, value in variant.macros]
-    identity = repr((variant.source, flags, _digest(variant.source), toolchain().versions))
-    key = f"{Path(variant.source).stem}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
+    path, assertions = variant.source.path, variant.source.assertions()
+    identity = repr((path, flags, _digest(path), assertions, toolchain().versions))
+    key = f"{Path(path).stem}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}"
     if code := cache.load(key):
         return code
     notice = threading.Timer(
         _SECONDS_BEFORE_NOTICE,
         _log.warning,
-        ["opsdispatch: compiling a variant of %s; later runs reuse it", variant.source],
+        ["opsdispatch: compiling a variant of %s; later runs reuse it", path],
     )
     notice.start()
     try:
-        code = _run_nvrtc(variant.source, flags)
+        code = _run_nvrtc(path, flags, assertions)
     finally:
         notice.cancel()
     cache.store(key, code)
     return code
 
 
-def _run_nvrtc(source: str, flags: list[str]) -> bytes:
+def _run_nvrtc(source: str, flags: list[str], assertions: str = "") -> bytes:
     nvrtc = toolchain().nvrtc
     includes = [f"-I{folder}" for folder in (_KERNELS, *toolchain().includes)]
     options = [os.fsencode(option) for option in flags + includes]
-    text = (_KERNELS / source).read_bytes()
+    text = (_KERNELS / source).read_bytes() + assertions.encode()
     program = _checked(nvrtc.nvrtcCreateProgram(text, source.encode(), 0, [], []))
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)

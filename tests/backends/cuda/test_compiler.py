@@ -12,17 +12,20 @@ import pytest
 import torch
 
 from opsdispatch.backends.cuda.ops import (
+    convert,
+    graphs,
     grouped,
     hopper,
     plans,
     scan,
     segment_matmul,
     segment_outer,
+    sparse,
 )
-from opsdispatch.backends.cuda.ops import sparse as gather
 from opsdispatch.backends.cuda.runtime import cache, compiler
 from opsdispatch.backends.cuda.runtime import toolchain as toolchain_module
 from opsdispatch.backends.cuda.runtime.gpu import Chip
+from opsdispatch.backends.cuda.runtime.structs import FLOAT, I64, INT, Struct
 from opsdispatch.plugin import FLOAT_DTYPES, SCAN_OPS, Device, Problem, Unavailable
 
 pytestmark = pytest.mark.skipif(
@@ -48,20 +51,20 @@ def problems(tensor_cores):
 def variants(tensor_cores):
     found = {}
     for problem in problems(tensor_cores):
-        found[segment_matmul.choose(problem, tensor_cores).variant("matmul/segment_matmul.cu")] = (
-            None
-        )
+        found[segment_matmul.choose(problem, tensor_cores).variant(segment_matmul.SOURCE)] = None
         found[
-            segment_outer.variant(
-                segment_outer.choose(problem, tensor_cores), "matmul/segment_outer.cu"
-            )
+            segment_outer.variant(segment_outer.choose(problem, tensor_cores), segment_outer.SOURCE)
         ] = None
     return list(found)
 
 
 def other_variants():
     for dtype in FLOAT_DTYPES:
-        yield from (gather.variant(dtype, length) for length in (1, 16 // dtype.itemsize))
+        yield from (
+            sparse.variant(dtype, length, length > 1) for length in (1, 16 // dtype.itemsize)
+        )
+    yield from (convert.variant(*pair) for pair in itertools.pairwise(FLOAT_DTYPES))
+    yield convert.variant(torch.bfloat16, torch.float64)
     dtypes = [torch.float32, torch.int64, torch.bfloat16, torch.float64, torch.float16]
     yield from (
         scan.variant(dtype, op, HOPPER)[0] for dtype, op in zip(dtypes, SCAN_OPS, strict=True)
@@ -72,9 +75,9 @@ def other_variants():
     problem = Problem(op="", device=torch.device("cuda"), dtype=torch.float32, k=64, n=64)
     for size, tensor_cores in zip(grouped.TABLE_SIZES, (False, True), strict=True):
         product = segment_matmul.choose(problem, tensor_cores)
-        yield product.variant("matmul/grouped_matmul.cu", MAX_GROUPS=size)
+        yield product.variant(grouped.PRODUCTS[size], MAX_GROUPS=size)
         outer = segment_outer.choose(problem, tensor_cores)
-        yield segment_outer.variant(outer, "matmul/grouped_outer.cu", MAX_GROUPS=size)
+        yield segment_outer.variant(outer, grouped.OUTERS[size], MAX_GROUPS=size)
 
 
 def hopper_variants():
@@ -93,6 +96,7 @@ def hopper_variants():
 def builds():
     """Each variant for one of its architectures, in turn: the sources do not branch on them."""
     yield from ((plans.VARIANT, each) for each in ("sm_75", "sm_80", "sm_90"))
+    yield from zip(map(graphs.variant, (torch.int32, torch.int64)), ("sm_75", "sm_90"), strict=True)
     yield from ((variant, "sm_90a") for variant in hopper_variants())
     yield from zip(other_variants(), itertools.cycle(["sm_80", "sm_90"]))
     yield from zip(variants(True), itertools.cycle(["sm_80", "sm_90", "sm_90"]))
@@ -102,7 +106,7 @@ def builds():
 def name(value):
     if isinstance(value, str):
         return value
-    return "-".join([value.source, *(str(macro) for _, macro in value.macros[:11])])
+    return "-".join([value.source.path, *(str(macro) for _, macro in value.macros[:11])])
 
 
 @pytest.mark.parametrize(("variant", "architecture"), list(builds()), ids=name)
@@ -121,10 +125,13 @@ def test_tiles_fit_the_smallest_shared_memory_of_their_tier(chip, tensor_cores):
 
 def test_products_can_be_set_up_for_any_sizes(monkeypatch):
     gpu = SimpleNamespace(chip=HOPPER, function=lambda *_, **__: None)
-    for module in segment_matmul, segment_outer:
+    for module, build in (
+        (segment_matmul, segment_matmul.Product),
+        (segment_outer, segment_outer.build),
+    ):
         monkeypatch.setattr(module, "open_gpu", lambda index: gpu)
         for problem in problems(tensor_cores=True):
-            assert callable(module.build(problem, Device(name="card"), tensor_cores=True))
+            assert callable(build(problem, Device(name="card"), tensor_cores=True))
 
 
 @pytest.mark.parametrize("tiles", [1, 2, 72, 128, 133, 5000])
@@ -143,7 +150,7 @@ def compilations(tmp_path, monkeypatch):
     monkeypatch.setattr(
         compiler,
         "_run_nvrtc",
-        lambda source, flags: sources.append(source) or run_nvrtc(source, flags),
+        lambda source, *rest: sources.append(source) or run_nvrtc(source, *rest),
     )
     return sources
 
@@ -206,3 +213,28 @@ def test_missing_headers_name_the_extra(monkeypatch):
     monkeypatch.setattr(toolchain_module, "_HEADERS", {12: headers, 13: headers})
     with pytest.raises(Unavailable, match=r"no-such-headers is not installed.*opsdispatch\[cuda"):
         toolchain_module.toolchain.__wrapped__()
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (lambda fields: {"rows": fields["rows"], **fields}, "PtrCheck::rows"),
+        (lambda fields: fields | {"length": INT}, "PtrCheck::length"),
+        (lambda fields: fields | {"out": I64}, "PtrCheck::out"),
+        (lambda fields: fields | {"extra": FLOAT}, "extra"),
+        (lambda fields: dict(list(fields.items())[:-1]), "the size of PtrCheck"),
+    ],
+    ids=["order", "type", "pointer", "one more", "one less"],
+)
+def test_arguments_that_differ_from_the_c_struct_do_not_compile(compilations, change, named):
+    described = Struct("PtrCheck", **change(plans.PTR_CHECK.fields))
+    with pytest.raises(Unavailable, match=named):
+        compiler.compile_variant(
+            compiler.Source("plans/plans.cu", check_ptr=described).variant(), "sm_80"
+        )
+
+
+def test_a_kernel_that_takes_another_struct_does_not_compile(compilations):
+    source = compiler.Source("plans/plans.cu", copy_index=plans.PTR_CHECK)
+    with pytest.raises(Unavailable, match="the argument of copy_index"):
+        compiler.compile_variant(source.variant(), "sm_80")

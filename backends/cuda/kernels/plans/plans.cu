@@ -1,54 +1,10 @@
 // Builds plans from unchecked offsets and keys, and reports what is wrong without stopping the GPU.
-#include "common.cuh"
+#include "plans/faults.cuh"
 
-enum FaultKind { kStart = 1, kFall, kEnd, kRange };  // opsdispatch.plugin.Fault
-
-struct Reporter {
-  volatile i64* fault;
-  i64 site;
-
-  INLINE void report(FaultKind kind, i64 position, i64 value, i64 bound) const {
-    // Two streams may fault at once. The host takes a negative site for no fault yet.
-    if (atomicCAS((u64*)fault, 0, ~0ULL) != 0) return;
-    fault[1] = kind, fault[2] = position, fault[3] = value, fault[4] = bound;
-    __threadfence_system();  // the host reads the rest once it sees the site
-    fault[0] = site;
-  }
-};
-
-struct PtrArguments {
-  i64* out;
-  const i64* ptr;
-  i64 length, rows;
-  Reporter reporter;
-};
-
-// One block, so that all its threads learn of a fault before any returns.
-extern "C" __global__ void check_ptr(const PtrArguments a) {
+// One block.
+extern "C" __global__ void check_ptr(const PtrCheck check) {
   take_turn();
-  __shared__ u64 first_bad;
-  if (threadIdx.x == 0) first_bad = a.length;
-  __syncthreads();
-#pragma unroll 4
-  for (i64 i = threadIdx.x; i < a.length; i += blockDim.x) {
-    const i64 value = a.ptr[i];
-    const bool misses_end = i == a.length - 1 && a.rows >= 0 && value != a.rows;
-    if ((i == 0 ? value != 0 : value < a.ptr[i - 1]) || misses_end) atomicMin(&first_bad, i);
-    a.out[i] = value;
-  }
-  __syncthreads();
-  const i64 bad = first_bad;
-  if (bad == a.length) return;
-  for (i64 i = threadIdx.x; i < a.length; i += blockDim.x) a.out[i] = 0;
-  if (threadIdx.x != 0) return;
-  const i64 value = a.ptr[bad];
-  if (bad == 0 && value != 0) {
-    a.reporter.report(kStart, bad, value, 0);
-  } else if (bad > 0 && value < a.ptr[bad - 1]) {
-    a.reporter.report(kFall, bad, value, a.ptr[bad - 1]);
-  } else {
-    a.reporter.report(kEnd, bad, value, a.rows);
-  }
+  check.passes();
 }
 
 struct IndexArguments {

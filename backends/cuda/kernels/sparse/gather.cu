@@ -1,11 +1,12 @@
-// Sums and dot products of gathered rows. A team of neighbouring lanes shares each row, a lane
-// taking kLength neighbouring columns.
+// SpMM and SDDMM: sums and dot products of gathered rows. A team of neighbouring lanes shares each
+// row, a lane taking kLength neighbouring columns.
 #include <cutlass/array.h>
 #include <cutlass/numeric_types.h>
 
 #include "common.cuh"
 
 using T = ELEMENT;
+using Index = INDEX;
 using Sum = cutlass::platform::conditional<sizeof(T) == 8, double, float>::type;
 
 constexpr int kLength = LENGTH;
@@ -37,7 +38,8 @@ struct Sums {
 struct SumArguments {
   T* out;
   const T* inputs;
-  const i64 *ptr, *index;
+  const i64* ptr;
+  const Index* index;
   const Sum* weight;
   const bool* spoiled;
   i64* owners;     // of each multiple's split, or -1
@@ -46,6 +48,7 @@ struct SumArguments {
   int width, heads;
   int team_shift;
   float leftover;
+  bool skips_spare;  // segments that start at the end of all are left unwritten
 
   INLINE int team() const { return threadIdx.x >> team_shift; }
   INLINE int teams() const { return kThreads >> team_shift; }
@@ -89,6 +92,7 @@ struct SumArguments {
 
   INLINE void add_segment(i64 segment) const {
     const i64 begin = ptr[segment], end = ptr[segment + 1];
+    if (skips_spare && begin == ptr[segments]) return;
     for (int vector = first_vector(); vector < vectors(); vector += vector_step()) {
       if (is_spoiled(segment)) {
         UNROLL
@@ -162,7 +166,7 @@ extern "C" __global__ __launch_bounds__(kThreads) void finish_sums(const SumArgu
 struct DotArguments {
   Sum* out;
   const T *left, *right;
-  const i64 *left_index, *right_index;
+  const Index *left_index, *right_index;
   i64 entries;
   int width, heads;
   int team_shift;

@@ -1,0 +1,25 @@
+"""The constants that were fitted to an H100. They change speed, never what can run.
+
+The shapes of the tiles are beside the code that chooses among them, in `ops/`.
+"""
+
+# The products.
+BLOCKS_PER_MULTIPROCESSOR = 8  # enough to hide the latency of memory
+SHORT_SEGMENT_ROWS = 128  # on average
+MIN_SPLIT_ROWS = 256  # of an outer product, whose partial sums must be cheap beside its products
+SEGMENTS_THAT_FILL_A_CHIP = 1024
+SMALL_OUTER_ROWS = 100_000  # below this, large tiles leave multiprocessors idle
+WGMMA_MIN_ROWS = 2**16  # where the rows are narrow
+WGMMA_MAP_BYTES = 2**19  # of one weight, above which the copy engine fetches faster than threads
+
+# Up to these sizes, every block of a product reads a raw `ptr` sooner than a launch could check it.
+INLINE_CHECK_ROWS = 2**17
+INLINE_CHECK_SEGMENTS = 512
+
+# The plans.
+SORTED_KEYS_PER_BLOCK = 2048  # with fewer, more blocks only make the grid's barriers slower
+
+# The scans.
+SCAN_LEAD_BYTES = 2 << 20  # how far ahead a block prefetches
+# A delta scan in chunks, with its second launch, has taken the H100's hosts from 63 to 79.
+DELTA_HOST_MICROSECONDS = 68
