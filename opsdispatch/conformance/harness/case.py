@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from opsdispatch.dispatch.selector import as_posed_to
 from opsdispatch.dispatch.sizes import sizes_of_class
 from opsdispatch.plugin import Device, Kernel, Problem, Run
 
@@ -40,8 +41,11 @@ class Target:
         segments: int = 0,
         flags: Iterable[str] = (),
     ) -> Problem:
-        """The problem that the core would pose for a call of these exact sizes."""
-        return Problem(
+        """The problem that the core would pose for a call of these exact sizes.
+
+        It lacks the flags of any extension that the kernel does not list.
+        """
+        problem = Problem(
             op=self.op,
             device=self.torch_device,
             dtype=self.dtype,
@@ -51,6 +55,7 @@ class Target:
             **sizes_of_class(self.op, rows, segments),
             flags=frozenset([*flags, "tf32"] if self.tf32 else flags),
         )
+        return as_posed_to(self.kernel, problem)
 
     def __str__(self) -> str:
         precision = "tf32" if self.tf32 else str(self.dtype).removeprefix("torch.")

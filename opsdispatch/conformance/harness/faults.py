@@ -1,6 +1,6 @@
 """Checks how the primitives that build plans report bad input."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 
 import torch
 from torch import Tensor
@@ -19,10 +19,12 @@ def check_reporting(
     launch: Callable[[Tensor, int], None],
     check_outputs: Callable[[], None],
     expected: Sequence[int] | None,
+    alternatives: Container[tuple[int, ...]] = (),
 ) -> None:
     """Calls `launch(fault, site)` with a clear record, and with one that holds an earlier fault.
 
-    `expected` is `[kind, position, value, bound]`, or None for good input.
+    `expected` is `[kind, position, value, bound]`, or None for good input. Any of the
+    `alternatives` may be reported in its place.
     """
     records = [arena.output("fault", (len(_CLEAR),), torch.int64)]
     if device.type == "cuda":
@@ -36,5 +38,7 @@ def check_reporting(
 
             arena.call(fill_and_launch)
             check_outputs()  # which waits for the device
-            if fault.tolist() != after:
-                raise Mismatch(f"fault went from {before} to {fault.tolist()}, not to {after}")
+            site, *found = record = fault.tolist()
+            is_alternative = site == after[0] == _SITE and tuple(found) in alternatives
+            if record != after and not is_alternative:
+                raise Mismatch(f"fault went from {before} to {record}, not to {after}")

@@ -37,11 +37,14 @@ class GatheredCase(Case):
             n=self.n, heads=self.heads, rows=self.positions, segments=segments, flags=flags
         )
 
+    def index_dtype(self, target: Target) -> torch.dtype:
+        return torch.int32 if "index32" in self.problem(target).flags else torch.int64
+
     def source(
-        self, arena: Arena, random: torch.Generator, dtype: torch.dtype, names: tuple[str, str]
+        self, arena: Arena, random: torch.Generator, target: Target, names: tuple[str, str]
     ) -> tuple[Tensor, Tensor | None]:
         """The rows to gather and their index. A row that no segment uses is NaN."""
-        used = sum(self.sizes)
+        used, dtype = sum(self.sizes), target.dtype
         if "index" not in self.flags:
             rows = self.data.draw(random, dtype, self.positions, self.n)
             rows[used:] = math.nan
@@ -50,6 +53,7 @@ class GatheredCase(Case):
         index = torch.randint(1, _SOURCE_ROWS, (self.positions,), generator=random, device="cpu")
         # Row 0 is also what a kernel meets if it pads with it, or reads past the index.
         rows[0], index[used:] = math.nan, 0
+        index = index.to(self.index_dtype(target))
         return arena.input(names[0], rows), arena.input(names[1], index)
 
 
@@ -105,3 +109,13 @@ def gathered_cases(kind: type[Gathered], flags: Sequence[str]) -> Iterator[Gathe
         yield from plain_and_fused("non_finite", (9, 0, 70, 1, 20) * 6, n, data=Data.NON_FINITE)
         yield from plain_and_fused("misaligned", MIXED_SIZES, n, misaligned=True)
     yield case("non_finite_heads", (9, 0, 70, 1) * 6, 20, flags, heads=4, data=Data.NON_FINITE)
+
+    narrow = (*flags, "index32")
+    for n in (1, 19, 64, 264):
+        yield case("widths", MIXED_SIZES, n, narrow)
+    yield case("lengths", _LENGTHS, 8, ("index", "index32"))
+    yield case("heads-4", MIXED_SIZES, 68, narrow, heads=4)
+    yield case("empty_runs", layouts["empty_runs"], 24, narrow)
+    yield case("no_positions", (0, 0, 0), 24, narrow)
+    yield case("hub", hub, 7, narrow)
+    yield case("misaligned", MIXED_SIZES, 64, narrow, misaligned=True)

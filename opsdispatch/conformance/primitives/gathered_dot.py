@@ -27,8 +27,9 @@ class DotCase(GatheredCase):
         rows[sizes == 0] = math.nan
         if self.shuffled:
             owners = owners[torch.randperm(len(owners), generator=random, device="cpu")]
+        owners = owners.to(self.index_dtype(target))
         left, left_index = arena.input("left", rows), arena.input("left_index", owners)
-        right, right_index = self.source(arena, random, target.dtype, ("right", "right_index"))
+        right, right_index = self.source(arena, random, target, ("right", "right_index"))
         out = arena.output("out", (self.positions, self.heads), sum_dtype(target.dtype))
         operands = left, left_index, right, right_index
         truth = oracle.gathered_dot(*operands, self.heads)
@@ -43,4 +44,5 @@ CASES = [
     DotCase("no_width-index", MIXED_SIZES, 0, ("index",), heads=2),
     DotCase("unsorted", MIXED_SIZES, 19, shuffled=True),
     DotCase("unsorted-index", MIXED_SIZES, 64, ("index",), heads=4, shuffled=True),
+    DotCase("unsorted-index32", MIXED_SIZES, 19, ("index32",), shuffled=True),
 ]

@@ -1,5 +1,7 @@
 """The cases of the ragged product."""
 
+import math
+
 from opsdispatch.conformance.harness.case import Target
 from opsdispatch.conformance.harness.memory import Arena
 from opsdispatch.conformance.harness.outputs import check_outputs
@@ -18,7 +20,11 @@ class ProductCase(RaggedCase):
         arena, random = Arena(target.torch_device, self.misaligned), self.generator()
         dtype, segments, k, n = target.dtype, len(self.sizes), self.k, self.n
         ptr, order = self.plan(arena, random)
-        inputs = arena.input("inputs", self.data.draw(random, dtype, self.rows, k))
+        leftover = leftover_rows(self, order)
+        drawn = self.data.draw(random, dtype, self.rows, k).to(target.torch_device)
+        if "spare" in self.flags:
+            drawn[leftover] = math.nan
+        inputs = arena.input("inputs", drawn)
         if "transposed" in self.flags:
             other = arena.input("other", self.data.draw(random, dtype, segments, n, k)).mT
         else:
@@ -28,14 +34,13 @@ class ProductCase(RaggedCase):
             bias = arena.input("bias", self.data.draw(random, dtype, segments, n))
         out = arena.output("out", (self.rows, n), dtype)
         truth = oracle.product(inputs, ptr, order, other, bias)
-        leftover = leftover_rows(self, order)
-        filling = self.problem(target).leftover
-        truth.value[leftover] = filling
+        problem = self.problem(target)
+        truth.value[leftover] = problem.leftover
 
         def launch() -> None:
             run(out, inputs, ptr, order, other, bias)
-            if not target.kernel.fills_leftover:
-                out[leftover] = filling
+            if "spare" in problem.flags or not target.kernel.fills_leftover:
+                out[leftover] = problem.leftover
 
         check_outputs(arena, launch, [("out", out, truth)], target.tf32)
 
@@ -49,4 +54,10 @@ CASES = [
     *(case for case in ragged_cases(ProductCase, _FUSED) if case.rows and case.n),
     ProductCase("zero_leftover", MIXED_SIZES, 64, 64, ("zero_leftover",), leftover=131),
     ProductCase("zero_leftover-fused", MIXED_SIZES, 19, 35, ("zero_leftover", *_FUSED), leftover=9),
+    ProductCase("spare-none", MIXED_SIZES, 64, 64, ("spare",)),
+    ProductCase("spare-one", (128,), 16, 24, ("spare",), leftover=1),
+    ProductCase("spare-many", (*MIXED_SIZES, 0, 0), 64, 64, ("spare",), leftover=3000),
+    ProductCase("spare-transposed", MIXED_SIZES, 128, 32, ("spare", "transposed"), leftover=300),
+    ProductCase("spare-fused", MIXED_SIZES, 19, 35, ("spare", *_FUSED), leftover=131),
+    ProductCase("spare-all", (0, 0, 0), 16, 24, ("spare", "zero_leftover"), leftover=700),
 ]

@@ -24,7 +24,7 @@ class SumCase(GatheredCase):
     def check(self, run: Run, target: Target) -> None:
         arena, random = Arena(target.torch_device, self.misaligned), self.generator()
         ptr = arena.input("ptr", torch.tensor([0, *self.sizes], device="cpu").cumsum(0))
-        inputs, index = self.source(arena, random, target.dtype, ("inputs", "index"))
+        inputs, index = self.source(arena, random, target, ("inputs", "index"))
         weight = spoiled = None
         if "weight" in self.flags:
             # Scaled as widely as float32 allows, they would overflow a float16 sum.
@@ -34,7 +34,8 @@ class SumCase(GatheredCase):
             weight = arena.input("weight", drawn)
         out = arena.output("out", (len(self.sizes), self.n), target.dtype)
         truth = oracle.weighted_sum(inputs, ptr, index, weight)
-        filling = self.problem(target).leftover
+        problem = self.problem(target)
+        filling = problem.leftover
         if self.spoiled is not None:
             marks = [segment in self.spoiled for segment in range(len(self.sizes))]
             spoiled = arena.input("spoiled", torch.tensor(marks, device="cpu"))
@@ -44,6 +45,8 @@ class SumCase(GatheredCase):
             run(out, inputs, ptr, index, weight, spoiled)
             if spoiled is not None and not target.kernel.fills_leftover:
                 out[spoiled] = filling
+            if "spare" in problem.flags:  # nobody reads the empty segments at the end
+                out[ptr[:-1] == ptr[-1]] = 0
 
         check_outputs(arena, launch, [("out", out, truth)])
 
@@ -61,7 +64,24 @@ def _after_bad_input() -> Iterator[SumCase]:
         yield SumCase(f"leftover-{name}", MIXED_SIZES, n, on, leftover=131)
         yield SumCase(f"one_leftover-{name}", (128,), n, on, leftover=1)
         yield SumCase(f"all_leftover-{name}", (0, 0, 0), n, on, leftover=700)
+    narrow = (*_FUSED, "index32")
+    yield SumCase("leftover-index32", MIXED_SIZES, 19, narrow, leftover=131, spoiled=(2,))
+
+
+def _with_spare_rows() -> Iterator[SumCase]:
+    layouts = {
+        "none": (MIXED_SIZES, 0),
+        "one": ((*MIXED_SIZES, 0), 0),
+        "many": ((*MIXED_SIZES, 700, *[0] * 5000), 131),
+        "after_empty_runs": ((*[0] * 300, 128, *[0] * 1100, 1, *[0] * 300), 0),
+        "after_unit_segments": ((*[1] * 1024, *[0] * 2000), 2000),
+        "all": ((0,) * 300, 300),
+    }
+    for name, (sizes, leftover) in layouts.items():
+        for n, on in ((19, ("index",)), (64, (*_FUSED, "index32"))):
+            title = "-".join(["spare", name, str(n), *on])
+            yield SumCase(title, sizes, n, (*on, "spare"), leftover=leftover)
 
 
 DTYPES = FLOAT_DTYPES
-CASES = [*gathered_cases(SumCase, _FUSED), *_after_bad_input()]
+CASES = [*gathered_cases(SumCase, _FUSED), *_after_bad_input(), *_with_spare_rows()]
