@@ -85,6 +85,54 @@ Three primitives build plans from unchecked input, and describe what is wrong wi
 `group_by_key(ptr, order, keys, fault, site)`
     A stable sort of the positions of `keys` into `len(ptr) - 1` segments. Those whose key is out of
     range come last, as leftover, and the first of them is reported.
+
+Three more build a graph's plan, and are called even if there are no edges. Offsets and counts are
+int64, and all other vectors of integers have `Problem.dtype`, which is int32 where that is enough.
+`Problem.rows` counts the edges.
+
+`check_edges(sources, targets, types, changed, edge_indices, edge_type, spans, count, fault, site)`
+    Copies the edges of a list of int64 `[2, E]` tensors, of any strides, one after another. `spans`
+    has four numbers for each: the first of its sources and their number, and likewise its targets.
+    An end is copied as the first node plus its value. An edge's type is its entry in `edge_type`,
+    which is below `count`, or without that the place of its tensor in the list; `types` may be
+    None. A value that is out of range is copied as -1, and one such is reported unless `fault` is
+    None: at the position `3 * (len(edge_indices) * column + place) + field`, where the field is 0
+    for a source, 1 for a target and 2 for a type. `changed[0]` is set to 0. With the flag `compare`
+    nothing is copied or reported, and `changed[0]` is set to 1 if a copy would differ, or else left.
+
+`coo_to_csr(ptr, order, owner, index, sorted_values, spoiled, rows, columns, values, limit)`
+    A stable sort of the entries by `rows`, into `len(ptr) - 1` segments. Position `j` gets its
+    entry's place in `order`, its row in `owner`, its column in `index` and its float32 or float64
+    (flag `double`) value in `sorted_values`. An entry is left out if its row or column is negative,
+    or its place is not below `limit[0]`. Those come last in `order`, in their own order, with zeros
+    in the other three. `spoiled[r]` is whether row `r` lost an entry to a negative column. All of
+    `columns` and `index`, `values` and `sorted_values`, `spoiled` and `limit` may be None.
+
+`group_pairs(type_ptr, pair_ptr, pair_target, unit_ptr, order, edge_pair, edge_source,
+inverse_degree, counts, types, targets, sources, target_count)`
+    A stable sort of the edges by type and then by target, whose distinct values are the *pairs*.
+    The number of types times `target_count` fits in `Problem.dtype`. `type_ptr` cuts the pairs by
+    type, and `pair_ptr` the sorted edges by pair. A sorted edge has its place in `order`, its pair,
+    its source, and one over its pair's number of edges (float32, or float64 with the flag
+    `double`). Edges with a negative value are left out as above. `counts` gets the numbers of pairs
+    and of edges kept. There may be room for more pairs: those have no edges and target 0.
+    `unit_ptr[p]` is the lesser of `p` and the number of pairs.
+
+`convert(out, values, addend)`
+    `out = values + addend`, or `values` if `addend` is None, rounded to `Problem.dtype` directly or
+    through float32. A flag such as `from_float16` gives the dtype of both operands. They may be
+    empty, and the `Problem` has no sizes. It spares a program a call into torch.
+
+No request binds these last seven, and a backend that lacks one is served by another.
+
+A kernel gets these flags only if it lists them in `Kernel.extensions`:
+
+`index32`, for `segment_sum` and `gathered_dot`
+    The indices are int32. For any other kernel the core widens them.
+
+`spare`, for `segment_matmul` and `segment_sum`
+    The output has room for more rows than are used, and the rest may be left unwritten: leftover
+    rows of the product, and the sums of segments that start at `ptr[-1]`.
 """
 
 import enum

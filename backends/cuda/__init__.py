@@ -1,5 +1,6 @@
 """NVIDIA GPUs: CUTLASS kernels, compiled by NVRTC and launched through cuda-python."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -21,13 +22,13 @@ from opsdispatch.backends.cuda.ops import (
 )
 from opsdispatch.backends.cuda.runtime.launches import join
 from opsdispatch.backends.cuda.runtime.probe import probe
-from opsdispatch.plugin import API_VERSION, FLOAT_DTYPES, Backend, Kernel, hookimpl
+from opsdispatch.plugin import API_VERSION, FLOAT_DTYPES, Backend, Kernel, Run, hookimpl
 
 _TIERS = [
     ("tensorop", 90, "sm80", (torch.float32, torch.float16, torch.bfloat16)),
     ("simt", 60, "sm70", FLOAT_DTYPES),
 ]
-_PRODUCTS = {
+_PRODUCTS: dict[str, Callable[..., Run]] = {
     "segment_matmul": segment_matmul.Product,
     "segment_outer": segment_outer.build,
     "grouped_matmul": grouped.build_matmul,

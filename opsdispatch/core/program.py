@@ -21,7 +21,7 @@ import torch
 from opsdispatch._compat.tensors import allocator, tensor_guard
 from opsdispatch.core.buffers import Buffer
 from opsdispatch.core.recording import Recording, Step
-from opsdispatch.core.sizes import NotRecordable, Size, fix_sizes, is_constant
+from opsdispatch.core.sizes import Size, fix_sizes, is_constant
 from opsdispatch.dispatch import explanation
 
 # Memory is freed only between a backend's calls, so the launches are split where so much is free.

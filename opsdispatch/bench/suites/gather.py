@@ -1,4 +1,4 @@
-"""segment_sum beside torch's sparse sums, and grouped_matmul beside a loop of torch.mm."""
+"""The sums beside torch's sparse ones, and grouped_matmul beside a loop of torch.mm."""
 
 import random
 from collections.abc import Iterator
@@ -8,9 +8,17 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from opsdispatch import Segments, grouped_matmul, segment_sum
+from opsdispatch import Edges, Segments, edge_sum, grouped_matmul, segment_sum
 from opsdispatch.bench.harness import floors
-from opsdispatch.bench.harness.comparison import REUSED, Case, Comparison, Contender, Job, compare
+from opsdispatch.bench.harness.comparison import (
+    INCLUDED,
+    REUSED,
+    Case,
+    Comparison,
+    Contender,
+    Job,
+    compare,
+)
 from opsdispatch.bench.harness.settings import Settings
 from opsdispatch.bench.peers import products as peers
 from opsdispatch.bench.workloads import graphs
@@ -27,6 +35,7 @@ def jobs(settings: Settings) -> Iterator[Job]:
     for precision, width in settings.sweep(widths=(64,), precisions=(FLOAT32,)):
         yield partial(measure_sum, graph, width, precision, settings)
         yield partial(measure_sum, with_hub(graph), width, precision, settings)
+        yield partial(measure_edge_sum, graph, width, precision, settings)
     for precision in settings.precisions or (FLOAT32,):
         for workload in GROUPS:
             yield partial(measure_groups, workload, precision, settings)
@@ -66,6 +75,26 @@ def measure_sum(graph: Graph, width: int, precision: Precision, settings: Settin
     floor = (moved + plan.ptr.nbytes) / floors.copy_bandwidth(device)
     case = Case(f"{graph}, from {rows:,} rows", precision, width, width)
     return compare(case, contenders, settings, floor)
+
+
+def measure_edge_sum(
+    graph: Graph, width: int, precision: Precision, settings: Settings
+) -> Comparison:
+    """Over the distinct edges, which is all that a CSR matrix can hold."""
+    device, dtype, size = settings.device, precision.dtype, (graph.nodes, graph.nodes)
+    sources, targets = edge_index = graph.edge_index.to(device).unique(dim=1)
+    x, edges = torch.randn(graph.nodes, width, dtype=dtype, device=device), Edges(edge_index, size)
+    matrix = peers.csr(targets, sources, x.new_ones(len(sources)), size)
+    expected = cache(
+        lambda: torch.zeros_like(x).double().index_add_(0, targets, x[sources].double())
+    )
+    contenders = [
+        Contender("edge_sum", lambda: edge_sum(x, edges), expected, plan=REUSED),
+        Contender("with a bare index", lambda: edge_sum(x, edge_index), expected, plan=INCLUDED),
+    ]
+    for name, summing in peers.sparse_sums(dtype, device).items():
+        contenders.append(Contender(name, partial(summing(matrix), x), expected, is_peer=True))
+    return compare(Case(f"{graph}, distinct edges", precision, width, width), contenders, settings)
 
 
 def _repeat_numbers(keys: Tensor) -> Tensor:

@@ -8,17 +8,30 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
+import torch
+
 from opsdispatch.bench.harness.comparison import Case, Comparison, Job, compare
 from opsdispatch.bench.harness.settings import Settings
 from opsdispatch.bench.suites.products import Forward
-from opsdispatch.bench.workloads.ragged import MINI_BATCH, Precision, Workload, squares, zipf
+from opsdispatch.bench.workloads.ragged import (
+    AUTOCAST,
+    FLOAT32,
+    MINI_BATCH,
+    Precision,
+    Workload,
+    squares,
+    zipf,
+)
 
 TINY = replace(zipf("tiny", rows=64, types=4), shapes=squares(16))
 
 
 def jobs(settings: Settings) -> Iterator[Job]:
     usual = [TINY] if settings.device.type == "cpu" else [TINY, MINI_BATCH]
-    return (partial(measure, *case, settings) for case in settings.cases(usual))
+    for workload, k, n, precision in settings.cases(usual):
+        yield partial(measure, workload, k, n, precision, settings)
+        if precision is FLOAT32 and settings.device.type != "cpu":
+            yield partial(measure, workload, k, n, AUTOCAST, settings)
 
 
 def measure(
@@ -33,4 +46,5 @@ def measure(
     ]
     if settings.device.type != "cpu":
         contenders.append(product.with_ptr("raw ptr on the host", product.ptr.cpu()))
-    return compare(Case(workload, precision, k, n), contenders, settings, wait=False)
+    with torch.autocast(settings.device.type, torch.bfloat16, enabled=precision is AUTOCAST):
+        return compare(Case(workload, precision, k, n), contenders, settings, wait=False)

@@ -14,7 +14,7 @@ from opsdispatch.bench.harness import rotation
 from opsdispatch.bench.harness.comparison import INCLUDED, Case, Comparison, Contender, Job, compare
 from opsdispatch.bench.harness.settings import Settings
 from opsdispatch.bench.oracles import products as oracle
-from opsdispatch.bench.workloads.ragged import Precision, Workload
+from opsdispatch.bench.workloads.ragged import AUTOCAST, FLOAT32, MINI_BATCH, Precision, Workload
 from opsdispatch.nn import HeteroLinear
 
 STOCK = "stock PyG HeteroLinear"
@@ -39,14 +39,20 @@ class Batch:
         with self.device:  # the host would take longer to draw the weights than all else takes
             return kind(self.k, self.n, self.workload.types).to(self.dtype)
 
-    def contender(self, name: str, layer: Module) -> Contender:
+    def contender(self, name: str, layer: Module, autocasts: bool = False) -> Contender:
         """Its results are the output, then the gradients of the input, weight and bias."""
         is_typed = not isinstance(layer, torch.nn.Linear)
         types, parameters = [self.types] * is_typed, list(layer.parameters())
+        narrow_upstream = self.upstream.bfloat16() if autocasts else self.upstream
 
         def step() -> list[Tensor]:
             inputs, upstream = self._draw()
-            out = layer(inputs, *types)
+            if autocasts:
+                with torch.autocast(self.device.type, torch.bfloat16):
+                    out = layer(inputs, *types)
+                upstream = upstream if out.dtype == upstream.dtype else narrow_upstream
+            else:
+                out = layer(inputs, *types)
             return [out, *torch.autograd.grad(out, [inputs, *parameters], upstream)]
 
         if not is_typed:
@@ -74,7 +80,10 @@ class Batch:
 
 
 def jobs(settings: Settings) -> Iterator[Job]:
-    return (partial(measure, *case, settings) for case in settings.cases())
+    for workload, k, n, precision in settings.cases():
+        yield partial(measure, workload, k, n, precision, settings)
+        if precision is FLOAT32 and workload is MINI_BATCH and settings.device.type != "cpu":
+            yield partial(measure, workload, k, n, AUTOCAST, settings)
 
 
 def against_stock(workload: Workload, k: int, n: int, settings: Settings) -> str:
@@ -90,12 +99,13 @@ def measure(
     dense = torch.nn.Linear(k, n, dtype=precision.dtype, device=settings.device)
     layer, stock_layer = batch.layer(), batch.layer(torch_geometric.nn.HeteroLinear)
     stock_layer.load_state_dict(layer.state_dict())
-    ours = batch.contender("HeteroLinear", layer)
+    autocasts = precision is AUTOCAST
+    ours = batch.contender("HeteroLinear", layer, autocasts)
     stock = replace(
-        batch.contender(STOCK, stock_layer),
+        batch.contender(STOCK, stock_layer, autocasts),
         expected=ours.expected,
         is_peer=True,
         skip=against_stock(workload, k, n, settings),
     )
-    contenders = [batch.contender("nn.Linear", dense), ours, stock]
+    contenders = [batch.contender("nn.Linear", dense, autocasts), ours, stock]
     return compare(Case(workload, precision, k, n), contenders, settings, memory=True)

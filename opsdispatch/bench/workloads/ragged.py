@@ -135,6 +135,8 @@ FLOAT32 = Precision("float32", torch.float32, 5e-5)
 TF32 = Precision("tf32", torch.float32, 3e-3, tf32=True)
 FLOAT16 = Precision("float16", torch.float16, 3e-3)
 BFLOAT16 = Precision("bfloat16", torch.bfloat16, 2e-2)
+# Of float32 tensors. A suite that times it turns autocast on by itself.
+AUTOCAST = Precision("bfloat16 autocast", torch.float32, 2e-2)
 PRECISIONS = {each.name: each for each in (FLOAT64, FLOAT32, TF32, FLOAT16, BFLOAT16)}
 
 

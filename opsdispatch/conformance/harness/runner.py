@@ -9,6 +9,7 @@ from types import ModuleType
 import torch
 
 from opsdispatch.conformance.harness.case import Case, Mismatch, Target
+from opsdispatch.conformance.harness.joined import through_a_program
 from opsdispatch.dispatch.registry import describe, registry
 from opsdispatch.dispatch.selector import reasons_against
 from opsdispatch.plugin import PRIMITIVES, Backend, Device, Unavailable
@@ -117,7 +118,7 @@ def run_case(target: Target, case: Case) -> Result:
             return Result(target, case, Status.UNSUPPORTED, "; ".join(reasons))
         run = kernel.build(problem, target.device) if kernel.build else kernel.run
         assert run is not None
-        case.check(run, target)
+        case.check(run if kernel.join is None else through_a_program(run, kernel.join), target)
     except Mismatch as mismatch:
         return Result(target, case, Status.FAILED, str(mismatch))
     except Exception as error:

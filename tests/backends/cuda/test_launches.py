@@ -241,7 +241,7 @@ def test_a_failed_launch_is_named(card, kernel):
 
 
 def test_fields_must_all_be_named(kernel):
-    with pytest.raises(TypeError, match="differ in counts?, counts?"):
+    with pytest.raises(TypeError, match="differ in count, counts"):
         kernel.launch(1, 32, 0, {"map": None, "counts": 0, "total": 0})
 
 

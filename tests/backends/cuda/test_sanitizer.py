@@ -15,12 +15,13 @@ import pytest
 import torch
 
 import opsdispatch as od
+from opsdispatch.nn import RGCNConv
 from opsdispatch.ops.delta.chunk_states import chunk_states
 
 SIZES = [0, 1, 130, 0, 700, 65, 0]
 KERNELS = (
     "multiply|finish|_sums|dot_rows|scan|mark_starts|check_ptr|_index|spoil|_keys|_bins|_offsets"
-    "|clear|delta_|chunk_states"
+    "|clear|delta_|chunk_states|_edges|coo_to_csr|group_pairs|convert"
 )
 
 
@@ -77,6 +78,15 @@ def passes_over_chunks(dtype):
         chunk_states(reads, writes, given, decay, extra, None, ptr, reverse, "cuda")
 
 
+def graphs(dtype):
+    x = values(dtype, 300, 8)
+    for edges, high in (0, 300), (9001, 300), (9001, 400):
+        edge_index = torch.randint(high, (2, edges), device="cuda")
+        train(od.edge_sum(x, edge_index, reduce="mean"), od.edge_dot(x, x, edge_index))
+        layer = RGCNConv(8, 8, 5).to("cuda", dtype)
+        train(layer(x, edge_index, torch.randint(5, (edges,), device="cuda")))
+
+
 def exercise(dtype, backend, tool):
     ptr = torch.tensor([0, *itertools.accumulate(SIZES)], device="cuda")
     types = torch.randint(len(SIZES), (sum(SIZES),), device="cuda")
@@ -85,6 +95,7 @@ def exercise(dtype, backend, tool):
         sums_and_scans(dtype, offsets, keys)
         delta_scans(dtype, offsets, tool)
     passes_over_chunks(dtype)
+    graphs(dtype)
     for count in 50, 5000:
         od.Segments.from_types(torch.randint(-1, count + 1, (20_000,), device="cuda"), count)
     torch.cuda.synchronize()

@@ -1,0 +1,71 @@
+"""Mini-batches of a heterogeneous graph, as neighbour sampling gives them. They are simulated."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+EdgeType = tuple[str, str, str]
+
+
+@dataclass(frozen=True)
+class Schema:
+    nodes: dict[str, int]
+    degrees: dict[EdgeType, float]
+    """The mean number of edges of that type into a target."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    nodes: dict[str, int]
+    edges: dict[EdgeType, Tensor]
+
+
+# The node counts and rough mean degrees of ogbn-mag (Hu et al., 2020), with reverse edges.
+MAG = Schema(
+    {"paper": 736_389, "author": 1_134_649, "institution": 8_740, "field": 59_965},
+    {
+        ("author", "affiliated", "institution"): 119,
+        ("author", "writes", "paper"): 10,
+        ("paper", "cites", "paper"): 15,
+        ("paper", "topic", "field"): 125,
+        ("institution", "rev_affiliated", "author"): 1,
+        ("paper", "rev_writes", "author"): 6,
+        ("field", "rev_topic", "paper"): 10,
+    },
+)
+
+
+class _Numbering:
+    """The nodes of one type that the batch has so far, numbered as they were found."""
+
+    def __init__(self, population: int) -> None:
+        self.numbers = torch.full((population,), -1)
+        self.count = 0
+
+    def add(self, nodes: Tensor) -> Tensor:
+        new = nodes[self.numbers[nodes] < 0].unique()
+        self.numbers[new] = self.count + torch.randperm(len(new))
+        self.count += len(new)
+        return self.numbers[nodes]
+
+
+def sample(schema: Schema, seed_type: str, seeds: int, fanouts: Sequence[int]) -> Batch:
+    """Degrees are exponential, cut off at the fanout, and popular sources are drawn more often."""
+    found = {name: _Numbering(population) for name, population in schema.nodes.items()}
+    found[seed_type].add(torch.randperm(schema.nodes[seed_type])[:seeds])
+    expanded = dict.fromkeys(found, 0)
+    hops: dict[EdgeType, list[Tensor]] = {edge_type: [] for edge_type in schema.degrees}
+    for fanout in fanouts:
+        frontiers = {name: torch.arange(expanded[name], each.count) for name, each in found.items()}
+        expanded = {name: each.count for name, each in found.items()}
+        for (source, relation, target), mean in schema.degrees.items():
+            degrees = torch.ones(len(frontiers[target]))
+            if mean != 1:
+                degrees = degrees.exponential_(1 / mean).round().clamp(max=fanout)
+            targets = frontiers[target].repeat_interleave(degrees.long())
+            drawn = (torch.rand(len(targets)).square() * schema.nodes[source]).long()
+            hops[source, relation, target].append(torch.stack([found[source].add(drawn), targets]))
+    nodes = {name: each.count for name, each in found.items()}
+    return Batch(nodes, {edge_type: torch.cat(parts, 1) for edge_type, parts in hops.items()})
