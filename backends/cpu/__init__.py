@@ -5,6 +5,7 @@ import functools
 from opsdispatch.backends.cpu.ops import (
     delta,
     gathered_dot,
+    graphs,
     grouped,
     library,
     plans,
@@ -38,6 +39,7 @@ _LIBRARY_OPS: list[Run] = [
     library.grouped_outer,
 ]
 _SCALAR_OPS: list[Run] = [plans.check_ptr, plans.check_index, plans.group_by_key]
+_GRAPH_OPS: list[Run] = [graphs.coo_to_csr, graphs.group_pairs]
 
 
 @hookimpl
@@ -67,6 +69,9 @@ def opsdispatch_backends() -> list[Backend]:
         for run in _LIBRARY_OPS
     ]
     kernels += [Kernel(op=run.__name__, name="scalar", run=run, rank=50) for run in _SCALAR_OPS]
+    scalar = functools.partial(Kernel, name="scalar", dtypes=graphs.DTYPES, rank=50)
+    kernels += [scalar(op=run.__name__, run=run) for run in _GRAPH_OPS]
+    kernels.append(scalar(op="check_edges", build=graphs.bind_check_edges))
     return [
         Backend(
             name="cpu", api_version=API_VERSION, probe=probe, kernels=kernels, device_types=["cpu"]

@@ -6,14 +6,9 @@
  *
  * With more segments than the cache holds cursors for, that sort is by the keys' high bits alone,
  * and each of its buckets is then sorted by the low bits as a task of its own. */
-#include "runtime/memory.h"
-#include "runtime/threads.h"
-
-/* As `opsdispatch.plugin.Fault`. */
-enum fault_kind { START = 1, FALL, END, RANGE };
+#include "plans/common.h"
 
 enum {
-    KEYS_PER_PART = 1 << 14,
     KEYS_PER_CURSOR = 8, /* with fewer, a part's own cursors cost more than it saves */
     CACHED_CURSORS = 1 << 16,
     LOW_BITS = 12,
@@ -22,8 +17,7 @@ enum {
 
 static void report(int64_t *fault, int64_t site, enum fault_kind kind, const int64_t *values,
                    int64_t position, int64_t bound) {
-    const int64_t record[] = {site, kind, position, values[position], bound};
-    if (!fault[0]) memcpy(fault, record, sizeof record);
+    report_value(fault, site, kind, position, values[position], bound);
 }
 
 enum status check_ptr(const struct call *call) {
@@ -133,13 +127,7 @@ static void place_part(const void *shared, int64_t part, void *scratch) {
 static enum status sort_parts(const struct grouping *job, int64_t parts) {
     enum status status = run_tasks(count_part, job, parts, parts, 0);
     if (status != DONE) return status;
-    int64_t placed = 0;
-    for (int64_t bucket = 0; bucket <= job->buckets; bucket++)
-        for (int64_t part = 0; part < parts; part++) {
-            int64_t *cursor = job->cursors + part * job->stride + bucket, count = *cursor;
-            *cursor = placed;
-            placed += count;
-        }
+    counts_to_cursors(job->cursors, parts, job->stride, job->buckets + 1);
     return run_tasks(place_part, job, parts, parts, 0);
 }
 

@@ -21,12 +21,15 @@
     OP(gated_delta_scan, 15)
 
 /* Likewise for those that are compiled once. */
-#define SCALAR_OPS(OP) \
-    OP(check_ptr, 6)   \
-    OP(check_index, 9) \
-    OP(group_by_key, 7)
+#define SCALAR_OPS(OP)  \
+    OP(check_ptr, 6)    \
+    OP(check_index, 9)  \
+    OP(group_by_key, 7) \
+    OP(check_edges, 13) \
+    OP(coo_to_csr, 14)  \
+    OP(group_pairs, 18)
 
-enum { MAX_ARGUMENTS = 16, CACHE_LINE = 64 };
+enum { MAX_ARGUMENTS = 18, CACHE_LINE = 64 };
 
 /* runtime/loader.py lists these two in the same order. */
 enum dtype { FLOAT64, FLOAT32, FLOAT16, BFLOAT16, DTYPES };
