@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from opsdispatch.backends.cpu.ops import plans
+from opsdispatch.conformance import Status, cases, run_case, targets
 from opsdispatch.reference import plans as reference
 
 
@@ -69,3 +70,13 @@ def test_check_index_across_parts(bad: int | None, covered: bool, threads: int) 
         module.check_index(out, spoiled, index, ptr, 50, fault, 3)
         results.append((out, spoiled, fault))
     assert all(map(torch.equal, *results))
+
+
+@pytest.mark.parametrize("op", ["check_edges", "coo_to_csr", "group_pairs"])
+def test_graph_kernels_on_three_threads(op: str) -> None:
+    """A sort has one part for each thread, and the conformance run has however many there are."""
+    torch.set_num_threads(3)
+    names = "size-32769", "size-262145", "lists-whole_tiles", "compare-lists-whole_tiles"
+    chosen = [case for case in cases(op) if case.name in names or case.name.startswith("hub")]
+    results = [run_case(target, case) for target in targets("cpu", op) for case in chosen]
+    assert {result.status for result in results} == {Status.PASSED}, list(map(str, results))

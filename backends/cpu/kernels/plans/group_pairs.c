@@ -66,8 +66,10 @@ static void number_pairs(const void *shared, int64_t part, void *scratch) {
 static void finish_edges(const void *shared, int64_t part, void *scratch) {
     const struct pairs job = *(const struct pairs *)shared;
     int64_t start = part * KEYS_PER_PART, end = min(job.kept, start + KEYS_PER_PART);
-    for (int64_t at = start; at < end; at++)
-        put(job.wide, job.edge_source, at, get(job.wide, job.sources, get(job.wide, job.order, at)));
+    for (int64_t at = start; at < end; at++) {
+        int64_t edge = get(job.wide, job.order, at);
+        put(job.wide, job.edge_source, at, get(job.wide, job.sources, edge));
+    }
     for (int64_t at = start; at < end; at++) {
         const int64_t *bounds = job.pair_ptr + get(job.wide, job.edge_pair, at);
         if (job.in_double)

@@ -6,7 +6,7 @@
 
 #include "plans/common.h"
 
-enum { MAX_DIGIT_BITS = 11 }; /* with more, the lines being written fall out of the cache */
+enum { MAX_DIGIT_BITS = 8 }; /* with more, the lines being written fall out of the first cache */
 
 /* Writes the keys of the positions from `start` up to `end`. */
 typedef void key_function(const void *job, void *keys, int64_t start, int64_t end);
@@ -45,6 +45,10 @@ static void place_digits(const void *shared, int64_t part, void *scratch) {
     for (int64_t at = start; at < end; at++) {
         int64_t key = get(wide, pass.keys, at);
         int64_t place = cursors[key >> pass.shift & (pass.digits - 1)]++;
+        /* The processor cannot follow so many streams by itself. */
+        int64_t next_line = place * index_size(wide) + CACHE_LINE;
+        __builtin_prefetch((char *)pass.next_keys + next_line, 1);
+        __builtin_prefetch((char *)pass.next_order + next_line, 1);
         put(wide, pass.next_keys, place, key);
         put(wide, pass.next_order, place, pass.shift ? get(wide, pass.order, at) : at);
     }
