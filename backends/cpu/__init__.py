@@ -53,6 +53,7 @@ def opsdispatch_backends() -> list[Backend]:
             features=features,
             rank=rank,
             fills_leftover=op in ("segment_matmul", "segment_sum"),
+            extensions=["index32"] if op in ("segment_sum", "gathered_dot") else [],
         )
         for op, bind in _VECTOR_OPS.items()
         for build, (rank, features) in _BUILDS.items()

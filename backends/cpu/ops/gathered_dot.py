@@ -9,7 +9,7 @@ from opsdispatch.plugin import Device, Problem, Run
 
 def bind(build: str, problem: Problem, device: Device) -> Run:
     entry = vector_entry(build, problem)
-    width, heads = problem.n, problem.heads
+    width, heads, is_int32 = problem.n, problem.heads, "index32" in problem.flags
 
     def run(
         out: Tensor, left: Tensor, left_index: Tensor, right: Tensor, right_index: Tensor | None
@@ -24,6 +24,7 @@ def bind(build: str, problem: Problem, device: Device) -> Run:
             left_index.numel(),
             width,
             heads,
+            is_int32,
         )
 
     return run

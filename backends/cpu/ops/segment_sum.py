@@ -10,7 +10,7 @@ from opsdispatch.plugin import Device, Problem, Run
 def bind(build: str, problem: Problem, device: Device) -> Run:
     entry = vector_entry(build, problem)
     width, heads = problem.n, problem.heads
-    zero_leftover = "zero_leftover" in problem.flags
+    zero_leftover, is_int32 = "zero_leftover" in problem.flags, "index32" in problem.flags
 
     def run(
         out: Tensor,
@@ -33,6 +33,7 @@ def bind(build: str, problem: Problem, device: Device) -> Run:
             heads,
             address(spoiled),
             zero_leftover,
+            is_int32,
         )
 
     return run

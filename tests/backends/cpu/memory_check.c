@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "build.h"
+#include "plans/common.h"
 
 static const int64_t PTR[] = {0, 0, 1, 3, 6, 10, 15, 28, 28, 299};
 enum { SEGMENTS = sizeof PTR / sizeof *PTR - 1, ROWS = 299 };
@@ -80,18 +81,20 @@ static void check(enum dtype dtype, int64_t k, int64_t n, bool transposed, bool 
     free(x), free(g), free(w);
 }
 
-static void check_gathers(enum dtype dtype, int64_t width, int64_t heads) {
+static void check_gathers(enum dtype dtype, int64_t width, int64_t heads, bool is_int32) {
     int64_t *ptr = memcpy(guarded(sizeof PTR), PTR, sizeof PTR);
     int64_t *index = guarded(ROWS * sizeof *index);
-    for (int64_t p = 0; p < ROWS; p++) index[p] = p * 7 % ROWS;
+    int32_t *index32 = guarded(ROWS * sizeof *index32);
+    for (int64_t p = 0; p < ROWS; p++) index[p] = index32[p] = p * 7 % ROWS;
+    int64_t given = is_int32 ? AT(index32) : AT(index);
     char *inputs = tensor(dtype, ROWS * width), *out = tensor(dtype, SEGMENTS * width);
     real *weight = (real *)tensor(REAL_DTYPE, ROWS * heads);
     real *dots = (real *)tensor(REAL_DTYPE, ROWS * heads);
 
-    struct call sum = {dtype, 3, {AT(out), AT(inputs), AT(ptr), AT(index), AT(weight), SEGMENTS,
-                                  ROWS, width, heads}};
-    struct call dot = {dtype, 3, {AT(dots), AT(inputs), AT(index), AT(inputs), 0, ROWS, width,
-                                  heads}};
+    struct call sum = {dtype, 3, {AT(out), AT(inputs), AT(ptr), given, AT(weight), SEGMENTS, ROWS,
+                                  width, heads, 0, 0, is_int32}};
+    struct call dot = {dtype, 3, {AT(dots), AT(inputs), given, AT(inputs), 0, ROWS, width, heads,
+                                  is_int32}};
     expect(OPS.segment_sum(&sum) == DONE, "the sum's status", heads, width);
     expect(OPS.gathered_dot(&dot) == DONE, "the dot product's status", heads, width);
 
@@ -206,7 +209,60 @@ static void check_matrix_states(enum dtype dtype, int64_t k, int64_t n) {
     }
 }
 
+/* A graph's whole plan. Every third source is out of range, and each result must lead back to the
+ * edge that it came from. */
+static void check_graph(bool wide, int64_t edges, int64_t types, int64_t nodes) {
+    int64_t *ends = guarded(2 * edges * 8), *edge_type = guarded(edges * 8), good = 0;
+    for (int64_t e = 0; e < edges; e++) {
+        ends[2 * e] = e % 3 ? rand() % max(nodes, 1) : nodes;
+        ends[2 * e + 1] = rand() % max(nodes, 1), edge_type[e] = rand() % max(types, 1);
+        good += e % 3 && nodes && types;
+    }
+    int64_t bytes = edges * index_size(wide), room = min(edges, types * nodes);
+    void *sources = guarded(bytes), *targets = guarded(bytes), *kinds = guarded(bytes);
+    int64_t *changed = guarded(8), *fault = guarded(5 * 8);
+    const int64_t table[] = {AT(ends), 1, 2, 0, edges, 0, nodes, 0, nodes};
+    for (int compares = 0; compares < 2; compares++) {
+        struct call check = {DTYPES, 3, {AT(sources), AT(targets), AT(kinds), AT(changed),
+                                         AT(table), AT(edge_type), 1, edges, types, wide, compares,
+                                         AT(fault), 1}};
+        expect(check_edges(&check) == DONE, "the check's status", edges, nodes);
+        expect(!*changed && fault[0] == (edges > 0), "the check of edges", edges, nodes);
+    }
+
+    int64_t *type_ptr = guarded((types + 1) * 8), *counts = guarded(2 * 8);
+    int64_t *pair_ptr = guarded((room + 1) * 8), *unit_ptr = guarded((room + 1) * 8);
+    void *pair_target = guarded(room * index_size(wide)), *order = guarded(bytes);
+    void *edge_pair = guarded(bytes), *edge_source = guarded(bytes), *shares = guarded(bytes);
+    struct call group = {DTYPES, 3, {AT(type_ptr), AT(pair_ptr), AT(pair_target), AT(unit_ptr),
+                                     AT(order), AT(edge_pair), AT(edge_source), AT(shares),
+                                     AT(counts), AT(kinds), AT(targets), AT(sources), edges, room,
+                                     types, nodes, wide, wide}};
+    expect(group_pairs(&group) == DONE && counts[1] == good, "the pairs' count", edges, nodes);
+    for (int64_t at = 0; at < good; at++) {
+        int64_t e = get(wide, order, at), pair = get(wide, edge_pair, at);
+        bool is_in_type = type_ptr[edge_type[e]] <= pair && pair < type_ptr[edge_type[e] + 1];
+        expect(is_in_type, "a pair's type", edges, nodes);
+        expect(get(wide, pair_target, pair) == ends[2 * e + 1], "a pair's target", edges, nodes);
+    }
+
+    int64_t *ptr = guarded((nodes + 1) * 8);
+    void *places = guarded(bytes), *owner = guarded(bytes), *index = guarded(bytes);
+    struct call sort = {DTYPES, 3, {AT(ptr), AT(places), AT(owner), AT(index), AT(guarded(bytes)),
+                                    AT(guarded(nodes)), AT(edge_source), AT(edge_pair), AT(shares),
+                                    AT(counts + 1), edges, nodes, wide, wide}};
+    expect(coo_to_csr(&sort) == DONE && ptr[nodes] == good, "the entries' count", edges, nodes);
+    for (int64_t at = 0; at < good; at++) {
+        int64_t source = ends[2 * get(wide, order, get(wide, places, at))];
+        expect(ptr[source] <= at && at < ptr[source + 1], "an entry", edges, nodes);
+    }
+}
+
 int main(void) {
+    static const int64_t graphs[][3] = {{0, 0, 0},    {0, 3, 5},     {9, 0, 5},        {9, 3, 0},
+                                        {ROWS, 1, 1}, {ROWS, 4, 64}, {50001, 9, 70000}};
+    for (size_t i = 0; i < sizeof graphs / sizeof *graphs; i++)
+        check_graph(REAL_BYTES == 8, graphs[i][0], graphs[i][1], graphs[i][2]);
     static const int64_t parts[][2] = {{1, 1},  {3, 3},  {7, 1},   {21, 3},
                                        {64, 4}, {85, 5}, {150, 1}, {530, 2}};
     static const int64_t widths[][2] = {{0, 3},   {1, 1},  {7, 23},   {64, 64}, {17, 45},
@@ -218,7 +274,8 @@ int main(void) {
             for (int transposed = 0; transposed < 2; transposed++)
                 check(dtype, widths[i][0], widths[i][1], transposed, !transposed && i % 2);
         for (size_t i = 0; i < sizeof parts / sizeof *parts; i++) {
-            check_gathers(dtype, parts[i][0], parts[i][1]);
+            check_gathers(dtype, parts[i][0], parts[i][1], false);
+            check_gathers(dtype, parts[i][0], parts[i][1], true);
             check_scans(dtype, parts[i][0], parts[i][1], i % 2);
         }
         check_scans(dtype, 1, 1, true);

@@ -18,6 +18,7 @@ def compile_and_run(folder: Path, *options: str) -> None:
         Path(__file__).with_name("memory_check.c"),
         KERNELS / "runtime" / "threads.c",
         KERNELS / "runtime" / "memory.c",
+        *(KERNELS / "plans").glob("*.c"),
     ]
     compiler = shlex.split(os.environ.get("CC", "cc"))
     flags = ["-std=gnu11", "-O0", "-fsanitize=address", "-Wno-psabi", "-DOPS=ops", *options]

@@ -13,8 +13,8 @@
     OP(segment_outer, 9)   \
     OP(grouped_matmul, 3)  \
     OP(grouped_outer, 2)   \
-    OP(segment_sum, 11)    \
-    OP(gathered_dot, 8)    \
+    OP(segment_sum, 12)    \
+    OP(gathered_dot, 9)    \
     OP(scan, 10)           \
     OP(linear_scan, 11)    \
     OP(chunk_states, 16)   \

@@ -5,6 +5,7 @@
 
 #include "convert.h"
 #include "rows.h"
+#include "sparse/index32.h"
 
 enum {
     DOT_TASK_ELEMENTS = 1 << 16,
@@ -17,7 +18,9 @@ struct dot {
     enum dtype dtype;
     real *out;
     struct rows left, right;
+    const int32_t *left_index32, *right_index32; /* if given, they stand for the rows' orders */
     int64_t positions, heads, head_width, task_rows;
+    int64_t widened; /* the room for each of those in a task's scratch, ahead of the products */
 };
 
 INLINE vec multiply_at(const enum dtype dtype, const char *left, const char *right, int64_t column,
@@ -82,30 +85,38 @@ INLINE void dot_run(const enum dtype dtype, const struct dot job, struct span ru
 }
 
 static void dot_task(const void *shared, int64_t task, void *scratch) {
-    const struct dot *job = shared;
-    struct span run = nth_block(task, job->task_rows, job->positions);
-    WITH_CONSTANT_DTYPE(job->dtype, dot_run, *job, run, scratch);
+    struct dot job = *(const struct dot *)shared;
+    struct span run = nth_block(task, job.task_rows, job.positions);
+    int64_t read_until = min(run.start + run.count + DOT_LOOKAHEAD, job.positions);
+    int64_t *lefts = scratch, *rights = lefts + job.widened;
+    job.left = widen_index(job.left, job.left_index32, run.start, read_until, lefts);
+    job.right = widen_index(job.right, job.right_index32, run.start, read_until, rights);
+    WITH_CONSTANT_DTYPE(job.dtype, dot_run, job, run, (real *)(rights + job.widened));
 }
 
 static enum status gathered_dot(const struct call *call) {
     const int64_t *argument = call->arguments;
     int64_t positions = argument[5], width = argument[6], heads = argument[7];
+    bool is_int32 = argument[8];
     if (heads == 0) return DONE;
     int64_t row_cost = max(width, 2 * LANES);
     struct dot job = {
         .dtype = call->dtype,
         .out = address(argument[0]),
-        .left = rows_of(argument[1], address(argument[2]), width, call->dtype),
-        .right = rows_of(argument[3], address(argument[4]), width, call->dtype),
+        .left = rows_of(argument[1], is_int32 ? NULL : address(argument[2]), width, call->dtype),
+        .right = rows_of(argument[3], is_int32 ? NULL : address(argument[4]), width, call->dtype),
+        .left_index32 = is_int32 ? address(argument[2]) : NULL,
+        .right_index32 = is_int32 ? address(argument[4]) : NULL,
         .positions = positions,
         .heads = heads,
         .head_width = width / heads,
         .task_rows = divide_up(DOT_TASK_ELEMENTS, row_cost),
     };
+    if (is_int32) job.widened = round_up(job.task_rows + DOT_LOOKAHEAD, CACHE_LINE);
     int64_t threads = useful_threads(call, 2.0 * MOVE_COST * positions * row_cost);
     enum status status = prepare_for_scatter(job.out, positions * heads * REAL_BYTES, threads);
     if (status != DONE) return status;
     int64_t products = job.head_width < LANES ? round_up(width, LANES) : 0;
     return run_tasks(dot_task, &job, divide_up(positions, job.task_rows), threads,
-                     products * REAL_BYTES);
+                     2 * job.widened * sizeof(int64_t) + products * REAL_BYTES);
 }

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "rows.h"
+#include "sparse/index32.h"
 #include "sparse/padded.h"
 #include "splits.h"
 
@@ -27,7 +28,8 @@ enum {
 struct sum {
     enum dtype dtype;
     struct rows out, inputs;
-    struct rows weights; /* without any, every position reads the same 1 */
+    struct rows weights;    /* without any, every position reads the same 1 */
+    const int32_t *index32; /* if given, it stands for the order of `inputs` */
     const int64_t *ptr;
     int64_t positions, width, head_width, bands;
     bool streams;
@@ -134,14 +136,15 @@ INLINE void sum_split(const enum dtype dtype, const int vectors, const struct su
     }
 SUM_OF(1) SUM_OF(2) SUM_OF(4) SUM_OF(6) SUM_OF(8) SUM_OF(10) SUM_OF(12)
 
-static void sum_columns(const struct sum *job, const struct split *split, struct span columns) {
+static void sum_columns(const struct sum *job, const struct split *split, struct rows inputs,
+                        struct span columns) {
     static __typeof__(sum_1_vectors) *const by_vectors[SUM_VECTORS / 2 + 1] = {
         sum_1_vectors, sum_2_vectors, sum_4_vectors, sum_6_vectors,
         sum_8_vectors, sum_10_vectors, sum_12_vectors,
     };
     int pairs = columns.count <= LANES ? 0 : divide_up(columns.count, 2 * LANES);
     int64_t head = columns.start / job->head_width;
-    struct sum_terms terms = {job->inputs, job->weights, &job->inputs_end, &job->weights_end,
+    struct sum_terms terms = {inputs, job->weights, &job->inputs_end, &job->weights_end,
                               job->positions - 1};
     terms.inputs.data += columns.start * terms.inputs.element_size;
     terms.weights.data += head * REAL_BYTES;
@@ -156,9 +159,12 @@ static void sum_columns(const struct sum *job, const struct split *split, struct
 static void sum_task(const void *shared, int64_t task, void *scratch) {
     const struct sum *job = shared;
     struct span band = nth_block(task % job->bands, SUM_BAND, job->width);
+    const struct split *split = &job->splits.list[task / job->bands];
+    int64_t read_until = min(split->end + SUM_LOOKAHEAD, job->positions);
+    struct rows inputs = widen_index(job->inputs, job->index32, split->start, read_until, scratch);
     int64_t block = block_size(band.count, SUM_BLOCK, 2 * LANES);
     for (int64_t done = 0; done < band.count; done += block)
-        sum_columns(job, &job->splits.list[task / job->bands],
+        sum_columns(job, split, inputs,
                     (struct span){band.start + done, min(block, band.count - done)});
 }
 
@@ -170,6 +176,14 @@ static void add_sums_task(const void *shared, int64_t task, void *scratch) {
               job->partials + band.start, job->width, band.count);
 }
 
+static int64_t sum_scratch_bytes(const struct sum *job) {
+    if (!job->index32) return 0;
+    int64_t longest = 0;
+    for (int64_t i = 0; i < job->splits.count; i++)
+        longest = max(longest, job->splits.list[i].end - job->splits.list[i].start);
+    return (longest + SUM_LOOKAHEAD) * sizeof(int64_t);
+}
+
 static enum status run_sum(struct sum *job, const struct call *call, int64_t segments) {
     job->partials = allocate(job->splits.slots, job->width * REAL_BYTES);
     if (!job->partials) return OUT_OF_MEMORY;
@@ -177,8 +191,8 @@ static enum status run_sum(struct sum *job, const struct call *call, int64_t seg
     int64_t cost = job->positions + segments * SUM_SEGMENT_COST;
     int64_t threads = useful_threads(call, cost * row_work);
     enum status status = prepare_for_scatter(job->out.data, segments * job->out.stride, threads);
-    if (status == DONE)
-        status = run_tasks(sum_task, job, job->splits.count * job->bands, threads, 0);
+    int64_t tasks = job->splits.count * job->bands;
+    if (status == DONE) status = run_tasks(sum_task, job, tasks, threads, sum_scratch_bytes(job));
     threads = useful_threads(call, job->splits.slots * row_work);
     if (status == DONE)
         status = run_tasks(add_sums_task, job, job->splits.long_count * job->bands, threads, 0);
@@ -191,13 +205,15 @@ static enum status segment_sum(const struct call *call) {
     const int64_t *argument = call->arguments, *ptr = address(argument[2]);
     int64_t segments = argument[5], rows = argument[6], width = argument[7];
     int64_t heads = argument[4] ? argument[8] : 1;
+    bool is_int32 = argument[11];
     if (width == 0) return DONE;
     struct sum job = {
         .dtype = call->dtype,
         .out = rows_of(argument[0], NULL, width, call->dtype),
-        .inputs = rows_of(argument[1], address(argument[3]), width, call->dtype),
+        .inputs = rows_of(argument[1], is_int32 ? NULL : address(argument[3]), width, call->dtype),
         .weights = argument[4] ? rows_of(argument[4], NULL, heads, REAL_DTYPE)
                                : (struct rows){.data = (char *)&one},
+        .index32 = is_int32 ? address(argument[3]) : NULL,
         .ptr = ptr,
         .positions = ptr[segments],
         .width = width,
