@@ -24,8 +24,8 @@ def find(path: str, loss: str, otherwise: Any = None, *, on: object = None) -> A
         return otherwise
 
 
-def require(path: str, purpose: str) -> Callable[..., Any]:
-    """A function that has no substitute. If it is missing, the error comes when it is called."""
+def refusal(path: str, purpose: str) -> Callable[..., Any]:
+    """A function that raises, to stand in for one that needs the missing name."""
 
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
         raise RuntimeError(
@@ -33,5 +33,10 @@ def require(path: str, purpose: str) -> Callable[..., Any]:
             "upgrade opsdispatch, or go back to an earlier torch"
         )
 
-    found: Callable[..., Any] = find(path, f"it is an error {purpose}", refuse)
+    return refuse
+
+
+def require(path: str, purpose: str) -> Callable[..., Any]:
+    """A function that has no substitute. If it is missing, the error comes when it is called."""
+    found: Callable[..., Any] = find(path, f"it is an error {purpose}", refusal(path, purpose))
     return found

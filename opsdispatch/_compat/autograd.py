@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from opsdispatch._compat import find, require
+from opsdispatch._compat import MISSING, find, refusal, require
 
 _IN_OPERATORS = "to differentiate compiled, exported or transformed calls"
 _NO_FUNC = "torch.func refuses the functions"
@@ -18,7 +18,10 @@ allow_single_level_functions = require(
     "torch._functorch.utils:enable_single_level_autograd_function", "to run under torch.func"
 )
 
-_Base: Any = find("torch.autograd.function:_SingleLevelFunction", _NO_FUNC, torch.autograd.Function)
+_SINGLE_LEVEL = "torch.autograd.function:_SingleLevelFunction"
+_Base: Any = find(_SINGLE_LEVEL, _NO_FUNC, torch.autograd.Function)
+if _SINGLE_LEVEL in MISSING:
+    allow_single_level_functions = refusal(_SINGLE_LEVEL, "to run under torch.func")
 _key = find(
     "torch.autograd:Function._compiled_autograd_key", "compiled autograd refuses eager calls"
 )

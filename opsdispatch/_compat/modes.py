@@ -23,7 +23,7 @@ is_scripting: Callable[[], bool] = torch.jit.is_scripting  # type: ignore[attr-d
 
 _is_compiling = torch.compiler.is_compiling
 _is_tracing = find("torch._C:_is_tracing", "calls take a little longer", is_tracing)
-is_transforming = find("torch._C:_are_functorch_transforms_active", _SLOWER, _no)
+is_transforming = find("torch._C:_are_functorch_transforms_active", _SLOWER, lambda: True)
 _dispatch_modes = find("torch._C:_len_torch_dispatch_stack", _SLOWER, _no)
 _function_modes = find("torch._C:_len_torch_function_stack", _SLOWER, _no)
 _is_included = find("torch._C:_dispatch_tls_is_dispatch_key_included", _SLOWER, _no)
@@ -79,6 +79,18 @@ def needs_operators() -> bool:
 def is_watched() -> bool:
     """Whether a dispatch mode or a function mode expects to see each operator."""
     return bool(_dispatch_modes() or _function_modes())
+
+
+_saving_hooks = find(
+    "torch._C:_autograd._top_saved_tensors_default_hooks",
+    "the edge functions take a little longer",
+    lambda ignore_tracing: True,
+)
+
+
+def may_be_recomputed() -> bool:
+    """Whether hooks take what is saved for the backward pass, as a checkpoint's do."""
+    return _saving_hooks(False) is not None
 
 
 def has_values(tensor: Tensor) -> bool:

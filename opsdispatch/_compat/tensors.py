@@ -38,9 +38,24 @@ has_context: Callable[[int], bool] = _on_cuda(
 )
 
 
+_EXTENSION_FILE = find("torch._C:__file__", "the cpu backend is unavailable")
+
+
+def extension_file() -> str:
+    """The path of torch's compiled module."""
+    if _EXTENSION_FILE is None:
+        raise OSError("it lacks torch._C:__file__")
+    return str(_EXTENSION_FILE)
+
+
 def version(tensor: Tensor) -> int:
     """A number that changes with each write that autograd can see."""
     return tensor._version if _HAS_VERSION and not tensor.is_inference() else 0
+
+
+def counts_writes(tensor: Tensor) -> bool:
+    """Whether `version` means anything for it."""
+    return bool(_HAS_VERSION) and not tensor.is_inference()
 
 
 def allocator(device: torch.device) -> Allocate:

@@ -9,6 +9,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from opsdispatch._compat.tensors import extension_file
 from opsdispatch.plugin import Problem, Unavailable
 
 EXTENSION = "opsdispatch.backends.cpu._native"
@@ -42,7 +43,7 @@ def extension() -> ModuleType:
 def _parallel_for() -> int | None:
     # The look-up also searches the libraries that torch's own extension was linked with.
     try:
-        function = ctypes.CDLL(torch._C.__file__).torch_parallel_for
+        function = ctypes.CDLL(extension_file()).torch_parallel_for
     except (OSError, AttributeError) as error:
         raise Unavailable(
             f"torch {torch.__version__} does not lend its threads ({error})",
