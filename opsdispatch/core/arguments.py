@@ -8,6 +8,7 @@ from torch import Tensor
 
 from opsdispatch._compat.modes import is_any_autocast_enabled
 from opsdispatch.core.buffers import Buffer
+from opsdispatch.core.sizes import Size
 from opsdispatch.plugin import FLOAT_DTYPES
 
 Integers = Tensor | Sequence[int]
@@ -17,7 +18,8 @@ _VALUE_DTYPES = (*FLOAT_DTYPES, torch.complex64, torch.complex128)
 
 def require_tensor(function: str, name: str, value: object) -> None:
     if not isinstance(value, (Tensor, Buffer)):
-        raise TypeError(f"{function}: {name} must be a tensor, got {type(value).__name__}")
+        kind: object = "int" if isinstance(value, Size) else type(value).__name__
+        raise TypeError(f"{function}: {name} must be a tensor, got {kind}")
     if value.layout != torch.strided or value.is_nested:
         kind = "nested" if value.is_nested else value.layout
         raise TypeError(f"{function}: {name} must be a dense tensor, got a {kind} one")

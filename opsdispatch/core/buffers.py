@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
-from opsdispatch.core.sizes import NotRecordable, Size, value_of
+from opsdispatch.core.sizes import Address, NotRecordable, Size, value_of
 
 if TYPE_CHECKING:
     from opsdispatch.core.recording import Recording
@@ -95,7 +95,7 @@ class Buffer:
         if base._address is None:
             code, guards = f"{base.code}.data_ptr()", self.recording.guards
             if base.is_operand:
-                base._address = Size(self.recording.address_of(base), code, guards)
+                base._address = Address(self.recording.address_of(base), code, guards)
             else:
                 base._address = _NewAddress(0, code, guards, is_late=True)
         return base._address
@@ -187,7 +187,7 @@ class Buffer:
     def __getattr__(self, name: str) -> NoReturn:
         raise NotRecordable(f"a buffer has no {name}")
 
-    __torch_function__ = classmethod(_refuse)
+    __torch_function__: Any = classmethod(_refuse)
     __getitem__ = __mul__ = __rmul__ = __radd__ = __sub__ = __rsub__ = __matmul__ = _refuse
 
 

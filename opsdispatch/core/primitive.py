@@ -1,5 +1,6 @@
 """Declares a primitive once, for eager code, for programs and for torch's compiler."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,13 @@ from opsdispatch.core import flops as flop_counts
 from opsdispatch.core.buffers import Buffer
 from opsdispatch.core.operator import Derivatives, Operator
 from opsdispatch.core.prepared import Options, Prepared
+
+
+def _picker(places: list[int]) -> Callable[[tuple[Any, ...]], Any]:
+    """A quick way to take those entries of a tuple, as a tuple however few they are."""
+    if len(places) > 1:
+        return operator.itemgetter(*places)
+    return operator.itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
 
 
 class Primitive:
@@ -36,6 +44,7 @@ class Primitive:
         varies = [kind.startswith(("Tensor", "SymInt")) for kind in self._operator.types]
         self._operand_places = [place for place, flag in enumerate(varies) if flag]
         self._option_places = [place for place, flag in enumerate(varies) if not flag]
+        self._options, self._operands = _picker(self._option_places), _picker(self._operand_places)
         self.prepared = Prepared(self._operator.name, self._call_with_options_first)
         if flops is not None:
             flop_counts.register(self._operator.packet, flops)
@@ -49,8 +58,7 @@ class Primitive:
 
     def split(self, args: tuple[Any, ...]) -> tuple[Options, list[Any]]:
         """The arguments as `prepared` takes them."""
-        options = tuple([args[place] for place in self._option_places])
-        operands = [args[place] for place in self._operand_places]
+        options, operands = self._options(args), list(self._operands(args))
         return options, [*operands[0], *operands[1:]] if self._takes_list else operands
 
     def _call_with_options_first(self, *given: Any) -> Any:

@@ -181,6 +181,11 @@ def _write_test(recording: Recording, constants: dict[str, Any]) -> str:
             if all(id(example) in group for group in groups):
                 groups.append({})
             next(each for each in groups if id(example) not in each)[id(example)] = operand, example
+    # torch's guard would abort the process on asking a nested tensor for its strides.
+    if names := [each.code for each in recording.operands if type(each) is Buffer]:
+        writer.add("try:")
+        writer.add(f"    if {' or '.join(f'{name}.is_nested' for name in names)}: return False")
+        writer.add("except AttributeError: return False")
     for group in groups:
         buffers, tensors = zip(*group.values(), strict=True)
         sizes, strides = (

@@ -11,6 +11,8 @@ class NotRecordable(Exception):
 
 def _binary(symbol: str, apply: Callable[[Any, Any], Any], flipped: bool = False) -> Any:
     def method(self: "Size", other: object) -> Any:
+        if isinstance(other, float):  # or `size == 2.0` would be false, whatever the size
+            return apply(other, int(self)) if flipped else apply(int(self), other)
         if not isinstance(other, (int, Size)):
             return NotImplemented
         terms = (other, self) if flipped else (self, other)
@@ -89,8 +91,15 @@ class Size:
 
     def bit_length(self) -> int:
         length = self.value.bit_length()
-        bool(self >> length - 1 == 1 if length else self == 0)
+        magnitude = -self if self.value < 0 else self
+        bool(magnitude >> length - 1 == 1 if length else self == 0)
         return length
+
+
+class Address(Size):
+    """Where an operand's memory is. No guard of torch's tests that, so it is never fixed."""
+
+    __slots__ = ()
 
 
 def value_of(number: int | Size) -> int:
@@ -108,7 +117,7 @@ def fix_sizes(guards: list[Size]) -> None:
             for terms in equalities
             for size, other in (terms, terms[::-1])
             if isinstance(size, Size) and not (size.terms or size.is_fixed)
-            if is_constant(other, known)
+            if type(size) is not Address and is_constant(other, known)
         ]
         if not found:
             return

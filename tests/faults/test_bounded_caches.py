@@ -32,7 +32,8 @@ def test_call_sites_past_the_limit_share_a_number(monkeypatch):
 
 def test_no_function_with_arguments_remembers_without_limit():
     unlimited = ("cache", "functools.cache", "functools.lru_cache(maxsize=None)")
-    folders = "backends", "opsdispatch/dispatch", "opsdispatch/ops", "opsdispatch/nn"
+    packages = "core", "dispatch", "nn", "ops", "plans"
+    folders = "backends", *(f"opsdispatch/{name}" for name in packages)
     found = [
         node.name
         for folder in folders

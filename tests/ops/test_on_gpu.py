@@ -165,8 +165,11 @@ def test_sum_of_more_than_2_to_the_31_elements(huge):
 
 
 @pytest.mark.parametrize("precision", ["ieee", "tf32"])
-def test_tf32_only_where_torch_allows_it(cuda, monkeypatch, precision):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", precision)
+def test_tf32_only_where_torch_allows_it(cuda, request, precision):
+    # Not with `monkeypatch`, which would undo it by deleting the attribute.
+    matmul, before = torch.backends.cuda.matmul, torch.backends.cuda.matmul.fp32_precision
+    request.addfinalizer(lambda: setattr(matmul, "fp32_precision", before))
+    matmul.fp32_precision = precision
     x, w = torch.randn(300, 64, device=cuda), torch.randn(2, 64, 64, device=cuda)
     ptr, allowed = torch.tensor([0, 100, 300], device=cuda), precision == "tf32"
     assert ("tf32" in explain(segment_matmul, x, ptr, w)[0].problem.flags) == allowed
