@@ -94,12 +94,15 @@ def _describe(label: str, record: Sequence[int]) -> str:
         return f"{function}: {entry}, but must be at least 0 and less than {bound}"
     if kind == Fault.START:
         return f"{function}: {argument} must start at 0, but {entry}"
+    if argument == "sizes":  # checked as their running sum, which may have wrapped
+        size = (value - bound) % 2**64
+        if unsigned or size < 2**63:
+            return f"{function}: sizes[{position - 1}] is {size}, which makes too many rows"
+        return f"{function}: sizes[{position - 1}] is {size - 2**64}, but must not be negative"
     if has_wrapped:
         return f"{function}: {entry}, which is more than any number of rows"
     if kind == Fault.END:
         return f"{function}: {argument} must end at the number of rows, {bound}, but {entry}"
-    if argument == "sizes":  # checked as their running sum
-        return f"{function}: sizes[{position - 1}] is {value - bound}, but must not be negative"
     return f"{function}: {argument} must never fall, but {entry} after {bound}"
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from opsdispatch._compat.modes import is_traced
 from opsdispatch.core import recording
+from opsdispatch.core.arguments import integer_vector
 from opsdispatch.core.buffers import Buffer
 from opsdispatch.core.primitive import Primitive
 from opsdispatch.dispatch import Choice, select
@@ -73,6 +74,8 @@ def require_plan_tensors(inputs: Tensor, *vectors: Tensor | None, is_index: bool
     for vector in vectors:
         if vector is None:
             continue
+        if vector.dim() != 1:
+            raise ValueError(f"a plan must hold vectors, got a tensor of {list(vector.shape)}")
         is_integer = vector.dtype == torch.int64 or (is_index and vector.dtype == torch.int32)
         if not (is_integer and vector.device == device and vector.is_contiguous()):
             raise TypeError(
@@ -86,11 +89,20 @@ def select_for_plan(op: str, like: Tensor, rows: int, segments: int, *flags: str
     return select(AUTO, op, like, 0, 0, rows, segments, flags)
 
 
+def _require_vector(label: str, given: Tensor) -> None:
+    """A traced program comes without the checks of the public functions."""
+    function, name = label.split(":")[:2]
+    integer_vector(function, name, given)
+
+
 def _checked_ptr_shape(ptr: Tensor, rows: int, label: str) -> Tensor:
     return ptr.new_empty(ptr.shape[0], dtype=torch.int64)
 
 
 def _check_ptr(ptr: Tensor, rows: int, label: str) -> Tensor:
+    _require_vector(label, ptr)
+    if ptr.shape[0] == 0:
+        raise ValueError(f"{label.partition(':')[0]}: ptr must start at 0, but is empty")
     out = _checked_ptr_shape(ptr, rows, label)
     choice = select_for_plan("check_ptr", out, 0, ptr.shape[0] - 1)
     bounds.launch_checked(choice, bounds.label_for(label, ptr), out, as_int64(ptr), rows)
@@ -102,6 +114,7 @@ def _checked_index_shapes(index: Tensor, ptr: Tensor, *_: object) -> tuple[Tenso
 
 
 def _check_index(index: Tensor, ptr: Tensor, rows: int, label: str) -> tuple[Tensor, Tensor]:
+    _require_vector(label, index)
     require_plan_tensors(index, ptr)
     out, spoiled = _checked_index_shapes(index, ptr)
     choice = select_for_plan("check_index", out, index.shape[0], spoiled.shape[0])
@@ -116,6 +129,7 @@ def _groups_shape(keys: Tensor, count: int, label: str) -> tuple[Tensor, Tensor]
 
 
 def _group_by_key(keys: Tensor, count: int, label: str) -> tuple[Tensor, Tensor]:
+    _require_vector(label, keys)
     ptr, order = _groups_shape(keys, count, label)
     choice = select_for_plan("group_by_key", ptr, keys.shape[0], count)
     bounds.launch_checked(choice, bounds.label_for(label, keys), ptr, order, as_int64(keys))

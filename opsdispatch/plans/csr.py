@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from opsdispatch.core.arguments import integer_tensor
 from opsdispatch.core.primitive import Primitive
 from opsdispatch.core.recording import launch
 from opsdispatch.plans import bounds
@@ -33,8 +34,9 @@ def _ends_shapes(
 
 
 def _check_ends(edge_index: Tensor, sources: int, targets: int, narrow: bool, label: str) -> Any:
+    function = label.partition(":")[0]
+    integer_tensor(function, "edge_index", edge_index)  # a traced program has not checked that
     if edge_index.dim() != 2 or edge_index.shape[0] != 2:
-        function = label.partition(":")[0]
         raise ValueError(f"{function}: edge_index must be [2, E], got {list(edge_index.shape)}")
     ends = _ends_shapes(edge_index, sources, targets, narrow, label)
     choice = select_for_plan("check_edges", ends[0], edge_index.shape[1], 1)

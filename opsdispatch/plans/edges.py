@@ -1,20 +1,20 @@
 """`Edges`: the plan of one graph."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from opsdispatch._compat.autograd import register_pytree
-from opsdispatch._compat.modes import has_values, is_traced, is_tracing
-from opsdispatch._compat.tensors import version
-from opsdispatch.core.arguments import integer_tensor
+from opsdispatch._compat.modes import has_values, is_traced, is_tracing, may_be_recomputed
+from opsdispatch.core.arguments import integer_tensor, integer_vector
 from opsdispatch.core.settings import bounds_mode
 from opsdispatch.plans.bounds import begin_call
 from opsdispatch.plans.checks import fit_for_training, is_capturing, on_device, sent_to_host
 from opsdispatch.plans.csr import Csr, check_ends, to_csr
+from opsdispatch.plans.leaves import Leaves, is_lasting, leaves_for
 
 
 class Edges:
@@ -27,7 +27,7 @@ class Edges:
         size: the numbers of sources and of targets.
     """
 
-    __slots__ = ("_kept", "_size", "_sources", "_targets", "_versions", "_views")
+    __slots__ = ("_is_captured", "_kept", "_leaves", "_size", "_sources", "_targets", "_views")
 
     def __init__(self, edge_index: Any, size: tuple[int, int]) -> None:
         begin_call()
@@ -49,10 +49,17 @@ class Edges:
         return moved
 
     def __repr__(self) -> str:
-        return f"Edges(sources={self._sources}, targets={self._targets}, size={self._size})"
+        sources, targets = self._tensors()
+        return f"Edges(sources={sources}, targets={targets}, size={self._size})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unflatten, _flatten(self)
+        leaves = self._leaves or leaves_for(self._sources, self._targets)
+        return _unflatten, (leaves.tensors, _size_as_text(self))
+
+    def _tensors(self) -> list[Tensor]:
+        return list(
+            (self._sources, self._targets) if self._leaves is None else self._leaves.tensors
+        )
 
     def _check(self, function: str, edge_index: Any, size: tuple[int, int]) -> None:
         edge_index = integer_tensor(function, "edge_index", edge_index)
@@ -69,53 +76,69 @@ class Edges:
         """An end that was out of range is -1."""
         self._kept = kept
         """How many edges were good: a number, or on its way from a GPU, or None."""
-        self._views: dict[str, Any] = {}
-        # A pytree map gets the tensors themselves, and may replace them or write to them.
-        self._versions: tuple[int, ...] | None = self._present_versions()
+        self._views: dict[Hashable, Any] = {}
+        self._leaves: Leaves | None = None
+        self._is_captured = False
+        """A CUDA graph builds it, so each replay may give it other edges."""
 
     def _finish(self) -> None:
         """Builds what every later call will need."""
-        ptr = self._by_target().ptr
-        if self._kept is None and has_values(ptr) and not is_capturing(ptr):
-            self._kept = sent_to_host(ptr[-1]) if ptr.is_cuda else int(ptr[-1])
-
-    def _present_versions(self) -> tuple[int, ...]:
-        return () if is_traced() else (version(self._sources), version(self._targets))
+        self._views["csr"] = csr = self._by_target()
+        if not has_values(csr.ptr):
+            return
+        self._is_captured = is_capturing(csr.ptr)
+        if self._kept is None and not self._is_captured:
+            self._kept = sent_to_host(csr.ptr[-1]) if csr.ptr.is_cuda else int(csr.ptr[-1])
 
     def _trusted(self, function: str) -> "Edges":
-        """This plan, checked again if its tensors may have changed."""
-        if is_traced():  # an exported program will be given other tensors
-            if self._versions is not None and not torch.compiler.is_exporting():
-                return self
-        elif self._versions in (self._present_versions(), ()):
+        """This plan, checked again if its leaves may have changed."""
+        leaves = self._leaves
+        if leaves is None or leaves.are_checked():
             return self
-        ends = self._sources, self._targets
-        if not is_tracing() and ends[0].shape != ends[1].shape:
-            shapes = " and ".join(str(list(each.shape)) for each in ends)
-            raise ValueError(f"{function}: the Edges has sources and targets of shapes {shapes}")
-        plan = self if has_values(ends[0]) and not is_capturing(ends[0]) else Edges.__new__(Edges)
-        plan._check(function, torch.stack(ends), self._size)
-        if plan is self:
-            self._finish()
-        return plan
+        sources = integer_vector(function, "the sources of the Edges", leaves.tensors[0])
+        targets = integer_vector(function, "the targets of the Edges", leaves.tensors[1])
+        if not is_tracing() and sources.shape[0] != targets.shape[0]:
+            raise ValueError(
+                f"{function}: the Edges must have a target for each source, "
+                f"got {sources.shape[0]} sources and {targets.shape[0]} targets"
+            )
+        plan = Edges.__new__(Edges)
+        plan._check(function, torch.stack([sources, targets]), self._size)
+        if not is_lasting(plan._sources):
+            return plan
+        plan._finish()
+        self._sources, self._targets, self._kept = plan._sources, plan._targets, plan._kept
+        self._views, self._is_captured = plan._views, False
+        self._leaves = leaves.once_checked()  # last, since other threads go by it
+        return self
 
     def _is_sound(self) -> bool:
-        """Whether it is known, without waiting for a GPU, that no edge was bad."""
-        if is_traced() or self._kept is None:
-            return False
-        if type(self._kept) is not int and int(self._kept) >= 0:
-            self._kept = int(self._kept)
-        return type(self._kept) is int and self._kept == self._sources.shape[0]
+        """Whether it is known, without waiting for a GPU, that no edge was bad.
 
-    def _view(self, name: str, build: Callable[[], Any]) -> Any:
+        A checkpoint must save the same tensors twice, whatever has become known in between.
+        """
+        if is_traced() or self._kept is None or may_be_recomputed():
+            return False
+        if type(self._kept) is not int:
+            if int(self._kept) < 0:
+                return False
+            self._kept = int(self._kept)
+        return self._kept == self._sources.shape[0]
+
+    def _view(self, name: Hashable, build: Callable[[], Any]) -> Any:
         if name in self._views:
             return self._views[name]
         with fit_for_training():
             view = build()
         # What a tracer or a CUDA graph makes belongs to it, and has no values yet.
-        if has_values(self._sources) and not is_capturing(self._sources):
+        if has_values(self._sources) and is_capturing(self._sources) == self._is_captured:
             self._views[name] = view
         return view
+
+    def _bad_edges(self) -> Tensor:
+        """Whether each edge has an end that was out of range, as a column."""
+        is_bad: Tensor = self._view("bad", lambda: ((self._sources | self._targets) < 0)[:, None])
+        return is_bad
 
     def _by_target(self) -> Csr:
         csr: Csr = self._view("csr", lambda: to_csr(self._targets, self._size[1], self._sources))
@@ -164,21 +187,29 @@ def read_edges(function: str, edges: Any, size: tuple[int, int], device: torch.d
     return _from_ends(*ends, plan._size, None if is_traced() else plan._kept)
 
 
+def wants_transpose(rows: Tensor) -> bool:
+    """Whether a backward pass will need the view that gives these rows their gradient.
+
+    A trace must be the same with and without gradients, so its backward pass sorts for itself.
+    """
+    return rows.requires_grad and torch.is_grad_enabled() and not is_tracing()
+
+
+def _size_as_text(edges: Edges) -> str:
+    """As text, the size comes back from a saved program as it went in."""
+    return f"{int(edges._size[0])}x{int(edges._size[1])}"
+
+
 def _flatten(edges: Edges) -> tuple[list[Tensor], str]:
-    # As text, the size comes back from a saved program as it went in.
-    return [edges._sources, edges._targets], f"{edges._size[0]}x{edges._size[1]}"
+    if edges._leaves is None:
+        edges._leaves = leaves_for(edges._sources, edges._targets)
+    return edges._tensors(), _size_as_text(edges)
 
 
 def _unflatten(tensors: Any, size: str) -> Edges:
-    plan = Edges.__new__(Edges)
-    plan._sources, plan._targets = tensors
-    sources, targets = size.split("x")
-    plan._size, plan._kept, plan._views, plan._versions = (
-        (int(sources), int(targets)),
-        None,
-        {},
-        None,
-    )
+    (sources, targets), counts = tensors, size.split("x")
+    plan = _from_ends(sources, targets, (int(counts[0]), int(counts[1])), None)
+    plan._leaves = Leaves([sources, targets])
     return plan
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from opsdispatch.plans.checks import group_by_key, segments_at
+from opsdispatch.plans.csr import to_csr
 
 
 class CsrPattern(NamedTuple):
@@ -31,6 +32,13 @@ class CsrPattern(NamedTuple):
         positions = torch.arange(rows if self.index is None else self.index.shape[0], device=device)
         # Even the positions that a bad `ptr` left out get a segment.
         return segments_at(self.ptr, positions).clamp(max=torch.sym_max(self.ptr.shape[0] - 2, 0))
+
+    def with_transpose(self, rows: int) -> "CsrPattern":
+        """For a graph's pattern, whose bad edges lie past `ptr[-1]` and must stay left out."""
+        if self.back_ptr is not None or self.owner is None or self.index is None:
+            return self
+        csc = to_csr(self.index, rows, self.owner.to(self.index.dtype), limit=self.ptr[-1:].clone())
+        return CsrPattern(self.ptr, self.index, self.owner, csc.ptr, csc.index, csc.order)
 
     def transposed(self, rows: int, weight: Tensor | None) -> tuple["CsrPattern", Tensor | None]:
         """The pattern from rows to segments, and its weights."""

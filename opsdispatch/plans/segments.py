@@ -7,22 +7,21 @@ import torch
 from torch import Tensor
 
 from opsdispatch._compat.autograd import register_pytree
-from opsdispatch._compat.modes import has_values, is_traced, is_tracing
-from opsdispatch._compat.tensors import version
+from opsdispatch._compat.modes import is_traced, is_tracing
 from opsdispatch.core.arguments import Integers, integer_vector, require_reachable
-from opsdispatch.plans.bounds import begin_call
+from opsdispatch.plans.bounds import begin_call, label_for
 from opsdispatch.plans.checks import (
     ANY_ROWS,
     check_index,
     check_ptr,
     fit_for_training,
     group_by_key,
-    is_capturing,
     on_device,
     one_segment,
     require_plan_tensors,
     sent_to_host,
 )
+from opsdispatch.plans.leaves import Leaves, is_lasting, leaves_for
 
 
 class Segments:
@@ -31,18 +30,15 @@ class Segments:
     It is immutable and owns its tensors: later writes to what it was built from do not reach it.
     """
 
-    __slots__ = ("_end", "_order", "_ptr", "_versions")
+    __slots__ = ("_end", "_leaves", "_order", "_ptr")
 
-    def __init__(
-        self, *, _ptr: Tensor, _order: Tensor | None = None, _end: Any = None, _checked: bool = True
-    ) -> None:
+    def __init__(self, *, _ptr: Tensor, _order: Tensor | None = None, _end: Any = None) -> None:
         """Private: use `from_ptr`, `from_sizes` or `from_types`."""
         self._ptr = _ptr
         self._order = _order
         self._end = _end
         """`ptr[-1]` as a number, or on its way from a GPU, or None."""
-        # A pytree map gets the tensors themselves, and may replace them or write to them.
-        self._versions = self._present_versions() if _checked else None
+        self._leaves: Leaves | None = None
 
     @staticmethod
     def from_ptr(ptr: "Integers | Segments") -> "Segments":
@@ -56,8 +52,9 @@ class Segments:
     def from_sizes(sizes: Integers) -> "Segments":
         """Segment `s` has the next `sizes[s]` rows."""
         begin_call()
-        ends = integer_vector("Segments.from_sizes", "sizes", sizes).cumsum(0, dtype=torch.int64)
-        return _from_offsets(torch.cat([ends.new_zeros(1), ends]), "Segments.from_sizes:sizes")
+        sizes = integer_vector("Segments.from_sizes", "sizes", sizes)
+        ends, label = sizes.long().cumsum(0), label_for("Segments.from_sizes:sizes", sizes)
+        return _from_offsets(torch.cat([ends.new_zeros(1), ends]), label)
 
     @staticmethod
     def from_types(type_vec: Integers, num_types: int) -> "Segments":
@@ -80,42 +77,39 @@ class Segments:
     @property
     def ptr(self) -> Tensor:
         """A copy of the int64 offsets, one more than there are segments."""
-        return self._ptr.clone()
+        return self._tensors()[0].clone()
 
     @property
     def order(self) -> Tensor | None:
         """A copy of the row at each position, sorted stably by type; None if not from types."""
-        return None if self._order is None else self._order.clone()
+        return None if self._order is None else self._tensors()[1].clone()
 
     def to(self, device: torch.device | str | int) -> "Segments":
         """The same plan on another device, which saves a host plan its copy at every call."""
         with fit_for_training():
-            order = None if self._order is None else self._order.to(device)
-            is_checked = self._is_checked()
-            end = self._end if is_checked else None
-            return Segments(_ptr=self._ptr.to(device), _order=order, _end=end, _checked=is_checked)
+            if self._leaves is not None and not self._leaves.are_checked():
+                return _unflatten([each.to(device) for each in self._leaves.tensors], None)
+            ptr, order = self._ptr.to(device), self._order
+            if ptr is self._ptr:
+                return self
+            order = None if order is None else order.to(device)
+        return Segments(_ptr=ptr, _order=order, _end=self._end)
 
     def __repr__(self) -> str:
-        order = "" if self._order is None else f", order={self._order}"
-        return f"Segments(ptr={self._ptr}{order})"
+        ptr, *order = self._tensors()
+        return f"Segments(ptr={ptr}, order={order[0]})" if order else f"Segments(ptr={ptr})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unflatten, (_flatten(self)[0], None)
+        return _unflatten, ((self._leaves or leaves_for(*self._tensors())).tensors, None)
 
-    def _present_versions(self) -> tuple[int, ...]:
-        if is_traced():
-            return ()
-        return version(self._ptr), 0 if self._order is None else version(self._order)
-
-    def _is_checked(self) -> bool:
-        """Whether the tensors are still the ones that were checked."""
-        if is_traced():  # an exported program will be given other tensors
-            return self._versions is not None and not torch.compiler.is_exporting()
-        return self._versions in (self._present_versions(), ())
+    def _tensors(self) -> list[Tensor]:
+        if self._leaves is not None:
+            return list(self._leaves.tensors)
+        return [self._ptr] if self._order is None else [self._ptr, self._order]
 
     def _known_end(self) -> int | None:
         """`ptr[-1]`, if it is known without waiting for a GPU."""
-        if is_traced() or self._end is None or self._versions != (version(self._ptr), 0):
+        if is_traced() or self._end is None:
             return None
         if type(self._end) is not int:
             if int(self._end) < 0:
@@ -126,13 +120,14 @@ class Segments:
     def _with_order(self, function: str) -> tuple[Tensor, Tensor]:
         """The offsets and the order of a plan from types, checked again if that is needed."""
         assert self._order is not None
-        if self._is_checked():
+        leaves = self._leaves
+        if leaves is None or leaves.are_checked():
             return self._ptr, self._order
         with fit_for_training():
-            ptr, order = _check_order(function, self._ptr, self._order)
-        if has_values(ptr) and not is_capturing(ptr) and (ptr.is_cuda or ptr[-1] == len(order)):
+            ptr, order = _check_order(function, *leaves.tensors)
+        if is_lasting(ptr) and (ptr.is_cuda or ptr[-1] == len(order)):
             self._ptr, self._order = ptr, order
-            self._versions = self._present_versions()
+            self._leaves = leaves.once_checked()
         return ptr, order
 
 
@@ -160,7 +155,7 @@ def _offsets(function: str, ptr: Integers) -> Tensor:
 def _from_offsets(ptr: Tensor, label: str) -> Segments:
     with fit_for_training():
         ptr = check_ptr(ptr, ANY_ROWS, label)
-    if not has_values(ptr) or is_capturing(ptr):
+    if not is_lasting(ptr):
         return Segments(_ptr=ptr)
     # Until a GPU's row count has arrived, each call checks it there.
     return Segments(_ptr=ptr, _end=sent_to_host(ptr[-1]) if ptr.is_cuda else int(ptr[-1]))
@@ -176,6 +171,8 @@ def unpack_ptr(function: str, ptr: Integers | Segments | None) -> tuple[Tensor |
         raise ValueError(
             f"{function}: ptr is a Segments built from types, which only typed_matmul takes"
         )
+    if ptr._leaves is not None and not ptr._leaves.are_checked():
+        return integer_vector(function, "ptr", ptr._leaves.tensors[0]), None
     return ptr._ptr, ptr._known_end()
 
 
@@ -196,12 +193,16 @@ def safe_ptr(function: str, ptr: Tensor | None, end: int | None, like: Tensor, r
 
 
 def _flatten(segments: Segments) -> tuple[list[Tensor], None]:
-    return [segments._ptr] + ([] if segments._order is None else [segments._order]), None
+    if segments._leaves is None:
+        segments._leaves = leaves_for(*segments._tensors())
+    return segments._tensors(), None
 
 
 def _unflatten(tensors: Any, context: None) -> Segments:
     ptr, *order = tensors
-    return Segments(_ptr=ptr, _order=order[0] if order else None, _checked=False)
+    plan = Segments(_ptr=ptr, _order=order[0] if order else None)
+    plan._leaves = Leaves([ptr, *order])
+    return plan
 
 
 register_pytree(Segments, ("_ptr", "_order"), _flatten, _unflatten)

@@ -10,12 +10,13 @@ from opsdispatch._compat.modes import is_tracing
 from opsdispatch.core import arguments
 from opsdispatch.core.operator import Args, Needs, add_terms
 from opsdispatch.core.primitive import Primitive
+from opsdispatch.core.recording import on_tensors
 from opsdispatch.core.settings import bounds_mode
 from opsdispatch.dispatch import requested_backend
 from opsdispatch.ops.sparse.products import dot_shape, run_sddmm, weighted_sum
 from opsdispatch.plans.bounds import begin_call
 from opsdispatch.plans.csr import to_csr
-from opsdispatch.plans.edges import Edges, read_edges
+from opsdispatch.plans.edges import Edges, read_edges, wants_transpose
 from opsdispatch.plans.pattern import CsrPattern
 
 _NAME = "edge_dot"
@@ -44,8 +45,8 @@ def edge_dot(sources: Tensor, targets: Tensor, edges: Any, *, backend: str | Non
     plan = read_edges(_NAME, edges, size, sources.device)
     if is_tracing():  # where sizes are tensors, and only an operator can check them
         if isinstance(edges, Edges):
-            sources = sources.expand(plan._size[0], *sources.shape[1:])
-            targets = targets.expand(plan._size[1], *targets.shape[1:])
+            sources = sources.reshape(plan._size[0], *sources.shape[1:])
+            targets = targets.reshape(plan._size[1], *targets.shape[1:])
     elif size != plan._size:
         raise ValueError(
             f"{_NAME}: the Edges has the size {plan._size}, but sources has {size[0]} rows "
@@ -53,22 +54,16 @@ def edge_dot(sources: Tensor, targets: Tensor, edges: Any, *, backend: str | Non
         )
     ends, is_bad = (plan._sources, plan._targets), None
     if not plan._is_sound():
-        is_bad = ((ends[0] < 0) | (ends[1] < 0))[:, None]
+        ends = plan._view("safe", lambda: (plan._sources.clamp(min=0), plan._targets.clamp(min=0)))
+        is_bad = plan._bad_edges()
     views: list[Any] = []
     for rows, view in (sources, plan._by_source), (targets, plan._by_target):
-        csr = view() if rows.requires_grad and torch.is_grad_enabled() else None
+        csr = view() if wants_transpose(rows) else None
         views += [None] * 3 if csr is None else [csr.ptr, csr.index, csr.order]
-    safe = ends if is_bad is None else [each.clamp(min=0) for each in ends]
     heads = int(sources.shape[1]) if sources.dim() == 3 else 1
-    out: Tensor = _dot(sources.flatten(1), targets.flatten(1), heads, request, *safe, *views)
-    if is_bad is not None:
-        out = out.masked_fill(is_bad, _leftover())
+    matrices = sources.flatten(1), targets.flatten(1)
+    out: Tensor = _dot(*matrices, heads, request, *ends, is_bad, *views)
     return (out if sources.dim() == 3 else out.squeeze(1)).to(sources.dtype)
-
-
-@torch.compiler.assume_constant_result
-def _leftover() -> float:
-    return 0.0 if bounds_mode() == "warn" else math.nan
 
 
 def _check(sources: Tensor, targets: Tensor) -> None:
@@ -83,6 +78,14 @@ def _check(sources: Tensor, targets: Tensor) -> None:
         )
 
 
+def _body(sources: Tensor, targets: Tensor, heads: int, backend: str, *edges: Any) -> Tensor:
+    source, target, is_bad = edges[:3]
+    out = run_sddmm(targets, sources, heads, backend, target, source)
+    if is_bad is not None:
+        on_tensors(Tensor.masked_fill_, out, is_bad, 0.0 if bounds_mode() == "warn" else math.nan)
+    return out
+
+
 class _Derivatives:
     is_recordable = False
 
@@ -90,13 +93,16 @@ class _Derivatives:
         return []
 
     def backward(self, args: Args, needs_grad: Needs, grad: Tensor) -> Args:
-        rows, backend, ends = args[:2], args[3], args[4:6]
+        rows, backend, ends, is_bad = args[:2], args[3], args[4:6], args[6]
+        if is_bad is not None and torch.is_grad_enabled():  # else only the views' edges are read
+            grad = grad.masked_fill(is_bad, 0)
         grads: list[Tensor | None] = [None, None]
         for own, other in (0, 1), (1, 0):
             if needs_grad[own]:
-                ptr, index, order = args[6 + 3 * own : 9 + 3 * own]
+                ptr, index, order = args[7 + 3 * own : 10 + 3 * own]
                 if ptr is None:  # the forward pass did not expect this one
-                    ptr, order, _, index, _, _ = to_csr(ends[own], rows[own].shape[0], ends[other])
+                    keys = ends[own] if is_bad is None else ends[own].masked_fill(is_bad[:, 0], -1)
+                    ptr, order, _, index, _, _ = to_csr(keys, rows[own].shape[0], ends[other])
                 weight, pattern = grad.index_select(0, order), CsrPattern(ptr, index)
                 grads[own] = weighted_sum(rows[other].conj(), weight, pattern, backend)
         return grads
@@ -114,10 +120,8 @@ _VIEWS = ", ".join(
 )
 _dot = Primitive(
     "edge_dot(Tensor sources, Tensor targets, int heads, str backend, Tensor source, "
-    f"Tensor target, {_VIEWS}) -> Tensor",
-    lambda sources, targets, heads, backend, source, target, *_: run_sddmm(
-        targets, sources, heads, backend, target, source
-    ),
+    f"Tensor target, Tensor? is_bad, {_VIEWS}) -> Tensor",
+    _body,
     lambda sources, targets, heads, backend, source, *_: dot_shape(sources, heads, source),
     _Derivatives(),
 )

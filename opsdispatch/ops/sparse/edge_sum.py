@@ -13,7 +13,7 @@ from opsdispatch.ops.sparse.functions import widened_weight
 from opsdispatch.ops.sparse.products import weighted_sum
 from opsdispatch.plans.bounds import begin_call
 from opsdispatch.plans.csr import Csr
-from opsdispatch.plans.edges import Edges, node_count, read_edges
+from opsdispatch.plans.edges import Edges, node_count, read_edges, wants_transpose
 from opsdispatch.plans.pattern import CsrPattern
 from opsdispatch.plugin import sum_dtype
 
@@ -55,7 +55,7 @@ def edge_sum(
     targets = sources if num_targets is None else node_count(_NAME, "num_targets", num_targets)
     plan = read_edges(_NAME, edges, (sources, targets), x.device)
     if is_tracing():  # where sizes are tensors, and only an operator can check them
-        x = x.expand(plan._size[0], *x.shape[1:]) if isinstance(edges, Edges) else x
+        x = x.reshape(plan._size[0], *x.shape[1:]) if isinstance(edges, Edges) else x
     elif sources != plan._size[0]:
         raise ValueError(
             f"{_NAME}: the Edges has {plan._size[0]} sources, but x has {sources} rows"
@@ -91,35 +91,37 @@ def _inverse_degrees(csr: Csr, targets: Tensor, dtype: torch.dtype) -> Tensor:
     return degrees.clamp(min=1).to(dtype).reciprocal().index_select(0, targets)[:, None]
 
 
-def _needs_transpose(x: Tensor) -> bool:
-    return x.requires_grad and torch.is_grad_enabled()
-
-
 def _unweighted(x: Tensor, plan: Edges, is_mean: bool, backend: str) -> Tensor:
-    csr, wide = plan._by_target(), sum_dtype(x.dtype)
+    csr, mean_in = plan._by_target(), sum_dtype(x.dtype) if is_mean else None
+    transposed = _matrix(plan, csr, mean_in, True) if wants_transpose(x) else None
+    return spmm(x, _matrix(plan, csr, mean_in, False), transposed, backend)
 
-    def matrix(name: str, view: Csr, targets: Tensor) -> CsrMatrix:
-        if not is_mean:
+
+def _matrix(plan: Edges, csr: Csr, mean_in: torch.dtype | None, is_transposed: bool) -> CsrMatrix:
+    """The matrix that sums each target's sources, or takes their mean in a dtype."""
+
+    def build() -> CsrMatrix:
+        view = plan._by_source() if is_transposed else csr
+        if mean_in is None:
             return CsrMatrix(view.ptr, view.index)
-        values = plan._view(f"{name} {wide}", lambda: _inverse_degrees(csr, targets, wide))
-        return CsrMatrix(view.ptr, view.index, values)
+        targets = view.index if is_transposed else view.owner
+        return CsrMatrix(view.ptr, view.index, _inverse_degrees(csr, targets, mean_in))
 
-    csc = plan._by_source() if _needs_transpose(x) else None
-    transposed = None if csc is None else matrix("csc mean", csc, csc.index)
-    return spmm(x, matrix("csr mean", csr, csr.owner), transposed, backend)
+    matrix: CsrMatrix = plan._view((mean_in, is_transposed), build)
+    return matrix
 
 
 def _weighted(x: Tensor, weight: Tensor | None, plan: Edges, is_mean: bool, backend: str) -> Tensor:
     csr, is_sound = plan._by_target(), plan._is_sound()
     if weight is not None:
         if not is_sound:  # so that a bad edge's weight gets no gradient
-            weight = weight.masked_fill(((plan._sources < 0) | (plan._targets < 0))[:, None], 0)
+            weight = weight.masked_fill(plan._bad_edges(), 0)
         weight = weight.index_select(0, csr.order)
     if is_mean:
-        shares = _inverse_degrees(csr, csr.owner, sum_dtype(x.dtype))
+        shares: Any = _matrix(plan, csr, sum_dtype(x.dtype), False).values
         weight = shares if weight is None else weight * shares
     pattern = CsrPattern(csr.ptr, csr.index, csr.owner)
-    if _needs_transpose(x):
+    if wants_transpose(x):
         csc = plan._by_source()
         order = None if weight is None else plan._view("csc in csr", lambda: _positions(csr, csc))
         pattern = CsrPattern(*pattern[:3], csc.ptr, csc.index, order)

@@ -51,6 +51,12 @@ def _as_taken(choice: Choice, index: Tensor | None) -> Tensor | None:
     return index if index is None or "index32" in choice.problem.flags else index.long()
 
 
+def _require_heads(function: str, heads: int, width: int) -> None:
+    """A traced program may have been given other widths than it was checked for."""
+    if width and (heads == 0 or width % heads):
+        raise ValueError(f"{function}: a row of {width} cannot be cut into {heads} heads")
+
+
 def _sum_shape(inputs: Tensor, ptr: Tensor) -> Tensor:
     return inputs.new_empty((ptr.shape[0] - 1, inputs.shape[1]))
 
@@ -74,6 +80,7 @@ def run_spmm(
         if (given := (weight.shape[0], weight.dtype, weight.device)) != expected:
             raise ValueError(f"segment_sum: weight must match {expected}, got {given}")
         weight, heads, flags = weight.contiguous(), weight.shape[1], (*flags, "weight")
+        _require_heads("segment_sum", heads, width)
     flags += ("zero_leftover",) * (spoiled is not None and bounds_mode() == "warn")
     flags += ("spare",) * has_spare_rows
     sizes = 0, width, positions, segments
@@ -107,6 +114,7 @@ def run_sddmm(
     expected = width, left.dtype, left.device
     if (given := (right.shape[1], right.dtype, right.device)) != expected:
         raise ValueError(f"gathered_dot: right must match {expected}, got {given}")
+    _require_heads("gathered_dot", heads, width)
     sizes, flags = (0, width, positions, segments), _index_flags(owner, index)
     choice = show(select(backend, "gathered_dot", left, *sizes, flags, heads))
     out = dot_shape(left, heads, owner)
@@ -127,6 +135,8 @@ class _SumDerivatives:
     def backward(self, args: Args, needs_grad: Needs, grad: Tensor) -> Args:
         inputs, weight, spoiled, rows, backend = args[:5]
         pattern = CsrPattern(*args[5:])
+        if needs_grad[0] and spoiled is not None:
+            pattern = pattern.with_transpose(rows)
         grad = grad.contiguous() if spoiled is None else grad.masked_fill(spoiled[:, None], 0)
         d_inputs = d_weight = lost = None
         if spoiled is not None and weight is not None:
