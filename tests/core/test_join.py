@@ -22,7 +22,8 @@ def floats(address, count):
 
 @pytest.fixture
 def mock(monkeypatch):
-    log = SimpleNamespace(joins=[], runs=[], single_runs=0, inspect=lambda out, x: None)
+    log = SimpleNamespace(joins=[], runs=[], single_runs=0, declines=False)
+    log.inspect = lambda out, x: None
 
     def run(out, x):
         log.single_runs += 1
@@ -36,6 +37,8 @@ def mock(monkeypatch):
 
     def join(kernels):
         log.joins.append([function for function, _ in kernels])
+        if log.declines:
+            return None
         log.inspect(*kernels[0][1])
         x = kernels[0][1][1]
         scratch = x.new_empty(x.shape)
@@ -104,17 +107,16 @@ def test_buffer_is_freed_after_its_last_use(mock):
     assert (prepare(function)(1), alive) == ([3], [False])
 
 
-def refuse(out, x):
-    raise NotRecordable("it will not")
-
-
-@pytest.mark.parametrize(
-    "inspect", [refuse, lambda out, x: x.tolist(), lambda out, x: int(out.data_ptr())]
-)
-def test_kernels_run_one_by_one_if_they_cannot_be_joined(mock, inspect):
-    mock.inspect, call = inspect, prepare(add_three)
+def test_kernels_run_one_by_one_if_join_declines(mock):
+    mock.declines, call = True, prepare(add_three)
     assert [call(1, 2), call(3, 4)] == [[4, 5], [6, 7]]
     assert (len(mock.joins), mock.runs, mock.single_runs) == (1, [], 6)
+
+
+def test_join_cannot_freeze_the_address_of_a_new_buffer(mock):
+    mock.inspect = lambda out, x: int(out.data_ptr())
+    with pytest.raises(NotRecordable):
+        prepare(add_three)(1, 2)
 
 
 def test_what_join_branches_on_becomes_a_guard(mock):
