@@ -16,7 +16,7 @@ from torch import Tensor
 from opsdispatch._compat.tensors import current_stream, version
 
 _MAX_BYTES = 512 << 20
-_LARGE_PLANS = 4  # so many of the largest plan fit, however large it is
+_LARGE_PLANS = 4  # so many plans fit, however large they are
 _ENTRY_BYTES = 32 << 10  # what a plan's tensors take even if they are empty
 
 
@@ -33,6 +33,7 @@ class _Cache:
         self.size = 0
         self.lock = threading.RLock()  # a tensor may die, and so take the lock, at any point
         self._random = random.Random(0)
+        self._victims: list[Hashable] = []
 
     def drop(self, slot: Hashable) -> None:
         with self.lock:
@@ -43,13 +44,12 @@ class _Cache:
         """Others make room at random. Dropping the oldest would lose all of a cycle of graphs."""
         with self.lock:
             self.drop(slot)
-            if self.size + entry.size > _MAX_BYTES:
-                others = dict(self.entries)
-                largest = max([entry.size, *(each.size for each in others.values())])
-                room = max(_MAX_BYTES, _LARGE_PLANS * largest) - entry.size
-                victims = list(others)
-                while victims and self.size > room:
-                    self.drop(victims.pop(self._random.randrange(len(victims))))
+            while self.entries and self.size + entry.size > _MAX_BYTES:
+                if not self._victims:  # drawn for many calls at once, as there may be thousands
+                    self._victims = list(self.entries.copy())
+                    self._random.shuffle(self._victims)
+                if self._victims:
+                    self.drop(self._victims.pop())
             self.entries[slot] = entry
             self.size += entry.size
 
@@ -81,7 +81,8 @@ def forget(tensors: Sequence[Tensor], key: Hashable) -> None:
 def keep(tensors: Sequence[Tensor], key: Hashable, plan: Any, size: int) -> None:
     slot, drop = _slot(tensors, key), _cache.drop
     watchers = [weakref.ref(tensor, lambda _: drop(slot)) for tensor in tensors]
-    _cache.add(slot, _Entry(list(map(version, tensors)), plan, size + _ENTRY_BYTES, watchers))
+    size = min(size + _ENTRY_BYTES, _MAX_BYTES // _LARGE_PLANS)
+    _cache.add(slot, _Entry(list(map(version, tensors)), plan, size, watchers))
 
 
 def _renew_lock() -> None:

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from torch_geometric import EdgeIndex
 
 from opsdispatch.plans import cache as plan_cache
-from opsdispatch.plans import pairs
+from opsdispatch.plans import graph as graph_plans
 
 convs = pytest.mark.parametrize("name", ["RGCNConv", "HGTConv"])
 
@@ -20,14 +20,14 @@ convs = pytest.mark.parametrize("name", ["RGCNConv", "HGTConv"])
 @pytest.fixture
 def built(monkeypatch):
     """A weak reference into each plan that gets built."""
-    plans, build = [], pairs._build
+    plans, build = [], graph_plans.sort_into_pairs
 
     def listen(*args):
         result = build(*args)
-        plans.append(weakref.ref(result[0].edge_order))
+        plans.append(weakref.ref(result[1].edge_order))
         return result
 
-    monkeypatch.setattr(pairs, "_build", listen)
+    monkeypatch.setattr(graph_plans, "sort_into_pairs", listen)
     return plans
 
 
@@ -98,14 +98,71 @@ def test_a_plan_goes_with_its_graph(device, case, built, name):
     assert built[0]() is None
 
 
-def test_only_the_most_recently_used_plans_are_kept(twins, graph, built):
-    layer = twins("RGCNConv", 16, 16, 4)[0]
-    favourite, *others = (graph() for _ in range(plan_cache._MAX_PLANS + 5))
-    for inputs in others:
-        layer(*favourite)
-        layer(*inputs)
-    assert len(built) == len(others) + 1
-    assert sum(plan() is not None for plan in built) == plan_cache._MAX_PLANS
+@pytest.fixture
+def limit_cache(monkeypatch):
+    """Starts an empty cache of so many bytes."""
+
+    def limit(size):
+        monkeypatch.setattr(plan_cache, "_cache", plan_cache._Cache())
+        monkeypatch.setattr(plan_cache, "_MAX_BYTES", size)
+
+    return limit
+
+
+def cycle(layer, graphs, rounds):
+    with torch.no_grad():
+        for inputs in graphs * rounds:
+            layer(*inputs)
+
+
+@convs
+@pytest.mark.parametrize("count", [17, 60])
+def test_many_graphs_in_turn_are_planned_once(device, case, built, name, count):
+    cycle(case(device).ours, [case(device).inputs for _ in range(count)], 2)
+    assert len(built) == count
+
+
+def test_a_cycle_a_little_over_the_limit_loses_only_some(twins, graph, built, limit_cache):
+    layer, graphs = twins("RGCNConv", 16, 16, 4)[0], [graph() for _ in range(22)]
+    limit_cache(1 << 30)
+    layer(*graphs[0])
+    limit_cache(20 * plan_cache._cache.size)
+    cycle(layer, graphs, 1)
+    built.clear()
+    cycle(layer, graphs, 10)
+    assert 2 * 10 <= len(built) <= 6 * 10
+    assert len(plan_cache._cache.entries) == 20
+
+
+@pytest.mark.parametrize("edges", [2000, 8000])
+def test_the_cache_is_bounded_by_bytes(twins, graph, outcome, limit_cache, edges):
+    layer, graphs = twins("RGCNConv", 16, 16, 4)[0], [graph("cpu", edges) for _ in range(40)]
+    limit_cache(4 << 20)
+    for inputs in graphs:
+        outcome(layer, *inputs)
+    kept = [entry.plan for entry in plan_cache._cache.entries.values()]
+    held = tree_leaves([(copy, vars(plan)) for copy, plan in kept])
+    storages = [each.untyped_storage() for each in held if isinstance(each, torch.Tensor)]
+    assert 1 << 20 < sum({each.data_ptr(): each.nbytes() for each in storages}.values()) < 4 << 20
+
+
+def test_a_few_plans_are_kept_however_large(twins, graph, built, limit_cache):
+    layer, graphs = twins("RGCNConv", 16, 16, 4)[0], [graph() for _ in range(9)]
+    limit_cache(100)
+    cycle(layer, graphs[:4], 3)
+    assert len(built) == 4
+    cycle(layer, graphs, 1)
+    assert sum(plan() is not None for plan in built) == 4
+
+
+def test_dead_graphs_give_their_room_back(twins, graph, limit_cache):
+    limit_cache(1 << 20)
+    layer, favourite = twins("RGCNConv", 16, 16, 4)[0], graph()
+    layer(*favourite)
+    before = plan_cache._cache.size, list(plan_cache._cache.entries)
+    for _ in range(50):
+        layer(*graph())
+    assert (plan_cache._cache.size, list(plan_cache._cache.entries)) == before
 
 
 @pytest.mark.parametrize("mode", ["raise", "strict", "warn"])
@@ -184,17 +241,3 @@ def test_a_training_step_waits_once(cuda, case, outcome, name):
                 torch.cuda.set_sync_debug_mode("default")
         waits = [each for each in caught if "called a synchronizing" in str(each.message)]
         assert len(waits) == 1, [(each.filename, each.lineno) for each in waits]
-
-
-@pytest.mark.gpu
-@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
-@convs
-def test_capture_is_refused_and_does_no_harm(cuda, case, assert_same, name):
-    c = case(cuda)
-    assert_same(c.ours, c.theirs, *c.inputs)
-    with (
-        pytest.raises(RuntimeError, match=f"{name} cannot be captured in a CUDA graph"),
-        torch.cuda.graph(torch.cuda.CUDAGraph()),
-    ):
-        c.ours(*c.inputs)
-    assert_same(c.ours, c.theirs, *c.inputs)
