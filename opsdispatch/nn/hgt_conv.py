@@ -117,6 +117,8 @@ class HGTConv(torch_geometric.nn.HGTConv):
 
         keys, values = by_pair(keys, key_weight), by_pair(values, value_weight)
         scores = gathered_dot(queries.to(keys.dtype), keys, heads, edges, backend)
+        if plan.may_leave_out():  # or they would count towards the first node's peak
+            scores = plan.fill_left_out(scores, torch.finfo(scores.dtype).min)
         return weighted_sum(values, _softmax(scores, edges, backend), edges, backend)
 
     def _by_type(self, linear: HeteroLinear, edge_types: list[EdgeType]) -> Tensor:

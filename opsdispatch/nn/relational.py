@@ -10,8 +10,8 @@ from opsdispatch.core.prepared import Prepared
 from opsdispatch.dispatch import requested_backend
 from opsdispatch.ops.matmul.ragged import Names, check_operands, product, spare_product
 from opsdispatch.ops.sparse.fixed import CsrMatrix, spmm
-from opsdispatch.ops.sparse.functions import segment_sum
 from opsdispatch.ops.sparse.products import weighted_sum
+from opsdispatch.plans.checks import check_index
 from opsdispatch.plans.graph import GraphPlan
 from opsdispatch.plans.pairs import Pairs
 from opsdispatch.plans.pattern import CsrPattern
@@ -106,7 +106,7 @@ def convolve(
             back = csc.ptr, csc.index, csc.order, csc.values if mean else None
         by_part = part.by_type_and_part(weight.shape[1]) if weight.dim() == 4 else (None, None)
         own = (None, None) if root is None else (root, bias)
-        scale = None if edge_weight is None else _edge_scale(part.pairs, edge_weight, mean)
+        scale = None if edge_weight is None else _edge_scale(part, edge_weight, mean)
         whole = None if root is None else plan.all_targets()
         operands = [sources, targets, weight, *own, scale, whole, *part.pairs, *by_part, *back]
         # Spare rows hold anything, which block-diagonal weights would take into their gradient.
@@ -141,19 +141,31 @@ def _blocks(plan: GraphPlan, sources: Tensor, weight: Tensor) -> list[GraphPlan]
     return plan.in_blocks(length) if pairs > length else [plan]
 
 
-def _edge_scale(pairs: Pairs, edge_weight: Tensor, mean: bool) -> Tensor:
+def _edge_scale(plan: GraphPlan, edge_weight: Tensor, mean: bool) -> Tensor:
+    pairs = plan.pairs
     given = edge_weight.to(pairs.inverse_degree.dtype).index_select(0, pairs.edge_order)[:, None]
-    return given * pairs.inverse_degree if mean else given
+    scale = given * pairs.inverse_degree if mean else given
+    return plan.fill_left_out(scale, 0) if plan.may_leave_out() else scale
 
 
 def look_up(
-    plan: GraphPlan, rows: Tensor, weight: Tensor, edge_weight: Tensor | None, mean: bool
+    layer: str,
+    plan: GraphPlan,
+    rows: Tensor,
+    weight: Tensor,
+    edge_weight: Tensor | None,
+    mean: bool,
 ) -> Tensor:
     """The messages of a featureless layer: each sorted edge names a row of all the weights."""
-    pairs = plan.pairs
+    pairs, table, backend = plan.pairs, weight.flatten(0, 1), requested_backend(None)
     scale = pairs.inverse_degree if mean else None
     if edge_weight is not None:
-        scale = _edge_scale(pairs, edge_weight, mean)
-    column = None if scale is None else scale[:, 0]
-    messages = segment_sum(weight.flatten(0, 1), pairs.pair_ptr, rows, column)
-    return _to_targets(messages, pairs, requested_backend(None), False)
+        scale = _edge_scale(plan, edge_weight, mean)
+    elif plan.may_leave_out() and not mean:
+        scale = plan.fill_left_out(torch.ones_like(pairs.inverse_degree), 0)
+    ptr, label = pairs.pair_ptr, f"{layer}:the row of the weights for sorted edge"
+    if plan.may_leave_out():  # offsets that end early would spoil every pair
+        ptr = torch.cat([ptr[:-1], ptr.new_full((1,), rows.shape[0])])
+    rows, spoiled = check_index(rows, ptr, table.shape[0], label)
+    pattern = CsrPattern(pairs.pair_ptr, rows, pairs.edge_pair)
+    return _to_targets(weighted_sum(table, scale, pattern, backend, spoiled), pairs, backend, False)

@@ -145,7 +145,7 @@ def _fused(
             rows = _rows_by_node(name, plan, edges[0][int(is_reversed)], edges[1], weight)
         else:
             rows = _rows_by_id(name, plan, sources, weight.shape[1])
-        out = relational.look_up(plan, rows, weight, edge_weight, mean).to(dtype)
+        out = relational.look_up(name, plan, rows, weight, edge_weight, mean).to(dtype)
     else:
         own: tuple[Tensor | None, Tensor | None] = None, None
         if root is not None and targets.dim() == 2:
@@ -188,7 +188,7 @@ def _rows_by_node(
     if plan.sources > known:  # for its message
         label = f"{name}:(edge_type * in_channels + source)"
         check_index(rows, one_segment(rows.shape[0], rows), relations * known, label)
-    return rows[plan.pairs.edge_order]
+    return plan.fill_left_out(rows[plan.pairs.edge_order], 0)
 
 
 def _check(layer: Any, edge_index: Any, edge_type: Any, edge_weight: Any) -> None:

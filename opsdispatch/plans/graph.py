@@ -98,6 +98,17 @@ class GraphPlan:
             return out
         return out.masked_fill(self.counts[1] != self.pairs.edge_order.shape[0], math.nan)
 
+    def fill_left_out(self, by_edge: Tensor, value: float) -> Tensor:
+        """Under capture the bad edges stay on after the sorted ones. This hides their rows."""
+        if self.counts is None:
+            return by_edge
+        is_left_out = torch.arange(by_edge.shape[0], device=by_edge.device) >= self.counts[1]
+        return by_edge.masked_fill(is_left_out.view(-1, *[1] * (by_edge.dim() - 1)), value)
+
+    def may_leave_out(self) -> bool:
+        """Whether `pairs` may have bad edges at its end, and the result must still be right."""
+        return self.counts is not None and bounds_mode() == "warn"
+
     def in_blocks(self, most: int) -> list["GraphPlan"]:
         """Plans of at most so many pairs each, which together have all the edges."""
         length = 1 << most.bit_length() - 1  # so that layers of other widths may share them
