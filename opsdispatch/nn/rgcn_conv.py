@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any, Optional, Union
 
@@ -144,7 +144,7 @@ def _fused(
         if pyg_class is _PygFastConv:
             rows = _rows_by_node(name, plan, edges[0][int(is_reversed)], edges[1], weight)
         else:
-            rows = _rows_by_id(name, plan, sources, weight.shape[1])
+            rows = _rows_by_id(name, sources, weight.shape[1])
         out = relational.look_up(name, plan, rows, weight, edge_weight, mean).to(dtype)
     else:
         own: tuple[Tensor | None, Tensor | None] = None, None
@@ -169,26 +169,30 @@ def _dtype_of_messages(pyg_class: Any, dtype: torch.dtype, mean: bool, like: Ten
     return dtype
 
 
-def _rows_by_id(name: str, plan: GraphPlan, ids: Tensor, known: int) -> Tensor:
-    """For each sorted edge, its source's row among the weights of all relations."""
+def _rows_by_id(name: str, ids: Tensor, known: int) -> Callable[[GraphPlan], Tensor]:
+    """For each sorted edge of a plan, its source's row among the weights of all relations."""
     ids = torch.where((ids < 0) & (ids >= -known), ids.long() + known, ids)  # as indexing does
     check_index(ids, one_segment(ids.shape[0], ids), known, f"{name}:x")  # for its message
-    ids = ids[plan.pairs.edge_source]
-    rows = ids + known * plan.pair_types()[plan.pairs.edge_pair]
-    # An id that is out of range must not pass for one of the next relation.
-    return torch.where((ids < 0) | (ids >= known), -1, rows)
+
+    def rows(plan: GraphPlan) -> Tensor:
+        own = ids[plan.pairs.edge_source]
+        found = own + known * plan.pair_types()[plan.pairs.edge_pair]
+        # An id that is out of range must not pass for one of the next relation.
+        return torch.where((own < 0) | (own >= known), -1, found)
+
+    return rows
 
 
 def _rows_by_node(
     name: str, plan: GraphPlan, sources: Tensor, edge_type: Tensor, weight: Tensor
-) -> Tensor:
+) -> Callable[[GraphPlan], Tensor]:
     """The same for `FastRGCNConv`, which ignores the ids and goes by each source's number."""
     relations, known, _ = weight.shape
     rows = edge_type.long() * known + sources
     if plan.sources > known:  # for its message
         label = f"{name}:(edge_type * in_channels + source)"
         check_index(rows, one_segment(rows.shape[0], rows), relations * known, label)
-    return plan.fill_left_out(rows[plan.pairs.edge_order], 0)
+    return lambda part: part.fill_left_out(rows[part.pairs.edge_order], 0)
 
 
 def _check(layer: Any, edge_index: Any, edge_type: Any, edge_weight: Any) -> None:
