@@ -1,9 +1,11 @@
 """The hooks of torch's modules, and the inner workings of PyG's layers."""
 
 from collections.abc import Callable, Iterable
+from types import MethodType
 from typing import Any
 
 import torch
+from torch.utils.module_tracker import ModuleTracker
 from torch_geometric.nn import HGTConv, MessagePassing
 
 from opsdispatch._compat import MISSING, USED, find
@@ -50,7 +52,16 @@ def has_hooks(module: Any) -> bool:
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
-        or any(_GLOBAL_HOOKS)
+        or (any(_GLOBAL_HOOKS) and not _only_trackers_listen())
+    )
+
+
+def _only_trackers_listen() -> bool:
+    """`FlopCounterMode` follows the modules by global hooks, and must count what really runs."""
+    return all(
+        isinstance(hook, MethodType) and type(hook.__self__) is ModuleTracker
+        for hooks in _GLOBAL_HOOKS
+        for hook in hooks.values()
     )
 
 
