@@ -239,3 +239,23 @@ def test_frozen_group_stays_out_of_the_graph(device):
     assert not frozen.requires_grad
     x.zero_()  # a bias's gradient does not need it
     assert torch.autograd.grad(trained.sum(), bias)[0].tolist() == [2] * 4
+
+
+@pytest.mark.parametrize("mode", ["plain", "autocast", "forward mode", "watched"])
+def test_nothing_runs_upstream_of_an_unused_output(device, mode):
+    leaves, fired = make(device), []
+    operands = [[2 * leaf for leaf in kind] for kind in leaves]
+    for kind in *leaves, *operands:
+        for group, tensor in enumerate(kind):
+            tensor.register_hook(lambda grad, group=group: fired.append(group))
+    with {
+        "plain": torch.enable_grad,
+        "autocast": lambda: torch.autocast(device.type, torch.bfloat16),
+        "forward mode": torch.autograd.forward_ad.dual_level,
+        "watched": lambda: torch.device("cpu"),
+    }[mode]():
+        outs = grouped_matmul(*operands)
+    outs[1].sum().backward()
+    assert fired == [1] * 6
+    outs[2].sum().backward()  # the first pass has freed nothing of this one
+    assert fired == [1] * 6 + [2] * 6
