@@ -41,21 +41,27 @@ class HeteroDictLinear(torch_geometric.nn.HeteroDictLinear):
                     )
                 kind = x.dtype, x.device, weight.dtype
                 if x.dtype != weight.dtype or x.device != weight.device:
-                    _require_like_weight(key, x, weight)
+                    _require_like_weight(f"x_dict[{key!r}]", x, weight)
                 if not members or kind == members[0][-1]:
                     members.append((key, x, weight.t(), lin.bias, kind))
         if not members:
             return {}
         keys, xs, weights, biases, _ = zip(*members, strict=True)
         matrices = [x if x.dim() == 2 else x.unsqueeze(0).flatten(0, -2) for x in xs]
-        outs = grouped_matmul(matrices, weights, biases)
+        try:
+            outs = grouped_matmul(matrices, weights, biases)
+        except (TypeError, ValueError):  # a rare fault, which no call should spend time looking for
+            for key, weight, bias in zip(keys, weights, biases, strict=True):
+                if bias is not None:
+                    _require_like_weight(f"the bias of {key!r}", bias, weight)
+            raise
         return {
             key: out if x.dim() == 2 else out.view(*x.shape[:-1], out.shape[1])
             for key, x, out in zip(keys, xs, outs, strict=True)
         }
 
 
-def _require_like_weight(key: str, x: Tensor, weight: Tensor) -> None:
+def _require_like_weight(name: str, x: Tensor, weight: Tensor) -> None:
     cast = autocast_dtype(x)
     like = (autocast(each.new_empty(0), cast) for each in (x, weight))
-    require_like("HeteroDictLinear", f"x_dict[{key!r}]", next(like), next(like), "its weight")
+    require_like("HeteroDictLinear", name, next(like), next(like), "its weight")

@@ -51,7 +51,7 @@ class HGTConv(torch_geometric.nn.HGTConv):
     ) -> dict[NodeType, Tensor | None]:
         if not edge_index_dict:
             edge_index_dict = self._without_edges(x_dict)
-        if not self._can_fuse(edge_index_dict):
+        if edge_index_dict and not self._can_fuse(edge_index_dict):
             if not (isinstance(self.k_rel, HeteroLinear) and isinstance(self.v_rel, HeteroLinear)):
                 # PyG's own trusts the edge types to come in order.
                 in_order = sorted(edge_index_dict.keys(), key=self.edge_types_map.__getitem__)
@@ -59,7 +59,8 @@ class HGTConv(torch_geometric.nn.HGTConv):
             result: dict[NodeType, Tensor | None] = super().forward(x_dict, edge_index_dict)
             return result
 
-        kqv_dict = self.kqv_lin(x_dict)
+        if not (kqv_dict := self._project(x_dict)):
+            return {}
         counts = {key: kqv.shape[0] for key, kqv in kqv_dict.items()}
         kqv = (
             torch.cat(list(kqv_dict.values())) if len(counts) > 1 else next(iter(kqv_dict.values()))
@@ -75,6 +76,23 @@ class HGTConv(torch_geometric.nn.HGTConv):
         transformed = self.out_lin(received)
         outs = [self._skip(key, x_dict[key], transformed[key]) for key in received]
         return dict(zip(received, tied_for_ddp(outs), strict=True))
+
+    def _project(self, x_dict: dict[NodeType, Tensor]) -> dict[NodeType, Tensor]:
+        """Each node's key, query and value, side by side. Errors name this layer, not its child."""
+        try:
+            kqv_dict: dict[NodeType, Tensor] = self.kqv_lin(x_dict)
+        except (TypeError, ValueError) as error:
+            child, _, message = str(error).partition(": ")
+            if child != "HeteroDictLinear":
+                raise
+            raise type(error)(f"HGTConv: {message}") from None
+        for key, kqv in kqv_dict.items():
+            if kqv.dim() != 2:
+                raise ValueError(
+                    f"HGTConv: x_dict[{key!r}] must be [nodes, features], "
+                    f"got {list(x_dict[key].shape)}"
+                )
+        return kqv_dict
 
     def _without_edges(self, x_dict: dict[NodeType, Tensor]) -> dict[EdgeType, Adj]:
         """An empty edge index for each edge type between these node types."""

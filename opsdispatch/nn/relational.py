@@ -61,12 +61,20 @@ def _convolve(
     out = _to_targets(messages, pairs, backend, spare).to(out_dtype)
     if root is None:
         return out
+    name = "x" if targets is None else "x[1]"
     targets = sources if targets is None else arguments.autocast(targets, cast)
+    require_width(layer, name, targets, root.shape[0])
     root = arguments.autocast(root, cast).unsqueeze(0)
+    arguments.require_like(layer, name, targets, root, "the layer's root")
     bias = None if bias is None else arguments.autocast(bias, cast).unsqueeze(0)
-    check_operands(Names(layer, "x", "root"), targets, root, bias)
+    check_operands(Names(layer, name, "root"), targets, root, bias)
     own: Tensor = product(targets, root, bias, all_targets, None, backend)
     return out + own.to(out_dtype)
+
+
+def require_width(layer: str, name: str, x: Tensor, width: int) -> None:
+    if x.shape[1] != width:
+        raise ValueError(f"{layer}: {name} must have {width} features, got {x.shape[1]}")
 
 
 _prepared = Prepared("rgcn", _convolve)

@@ -106,6 +106,9 @@ def _forward(
     _check(layer, edge_index, edge_type, edge_weight)
     mean = _is_mean(layer, pyg_class)
     if mean is None or not _suits(layer, sources, targets, edge_index, edge_type):
+        if mean is not None and _has_features(sources) and not is_tracing():
+            argument = "x[0]" if isinstance(x, tuple) else "x"
+            relational.require_width(type(layer).__name__, argument, sources, layer.in_channels_l)
         if edge_weight is not None:
             x, edge_index = _a_source_for_each_edge(
                 layer, sources, targets, edge_index, edge_weight
@@ -246,6 +249,10 @@ def _suits(layer: Any, sources: Any, targets: Any, edge_index: Any, edge_type: A
         and fast_path.is_integer_tensor(edge_type, 1)
         and sources.device == edge_type.device
     )
+
+
+def _has_features(x: Any) -> bool:
+    return fast_path.is_dense(x) and x.is_floating_point() and x.dim() == 2
 
 
 def _a_source_for_each_edge(

@@ -149,3 +149,25 @@ def test_an_edge_cannot_reach_into_another_node_type(case):
     c.inputs[1]["paper", "written_by", "author"][1, 5] = 7
     with pytest.raises(ValueError, match=r"entry 2 .*edge_index\[1\]\[5\] is 7.*less than 7"):
         c.ours(*c.inputs)
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+def test_no_edge_types_are_as_empty_ones(any_device, case, hetero, assert_same, hooked):
+    c, (x_dict, empty) = case(any_device), hetero(any_device, edges=0)
+    if hooked:
+        c.ours.register_message_forward_hook(lambda *_: None)
+
+    def call(layer, x_dict):
+        return layer(x_dict, {} if layer is c.ours else empty)
+
+    assert_same(c.ours, c.theirs, x_dict, call=call, fused=not hooked)
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+def test_node_types_that_no_edge_type_joins(any_device, case, hetero, hooked):
+    c, (x_dict, empty) = case(any_device), hetero(any_device, edges=0)
+    if hooked:
+        c.ours.register_message_forward_hook(lambda *_: None)
+    expected = {"author": c.theirs(x_dict, empty)["author"]}
+    assert_close(c.ours({"author": x_dict["author"]}, {}), expected)
+    assert c.ours({}, {}) == {}
