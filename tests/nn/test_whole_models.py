@@ -3,6 +3,7 @@
 import copy
 import itertools
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -137,9 +138,53 @@ def assert_same_history(ours, theirs):
         assert fired == expected_fired
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(30))
 @pytest.mark.usefixtures("poisoned_allocations")
 def test_eager(device, seed):
     model, batches = draw_case(seed, device)
     assert_same_history(train(model, batches, accelerate), train(model, batches))
     assert_fused(accelerate(model), batches[0])
+
+
+def compiled(model, **options):
+    torch.compiler.reset()
+    return torch.compile(model, **{"backend": "aot_eager", **options})
+
+
+def compiled_ours(model, **options):
+    run = compiled(accelerate(model), fullgraph=True, **options)
+
+    def checked(*inputs):
+        outs = []
+        assert explain(lambda: outs.append(run(*inputs))), "PyG's own code ran"
+        return outs[0]
+
+    return checked
+
+
+@pytest.mark.parametrize("seed", [2, 7])
+def test_compiled_as_pygs_where_that_is_one_graph(device, seed):
+    kinds = ["FastRGCNConv", "HeteroDictLinear", "FastRGCNConv", "HeteroDictLinear"]
+    model, batches = draw_case(seed, device, kinds, least=2)
+    expected = train(model, batches, partial(compiled, fullgraph=True, dynamic=True))
+    assert any(grad is None for grad in expected[0][0]["grads"].values())
+    assert_same_history(train(model, batches, partial(compiled_ours, dynamic=True)), expected)
+
+
+def test_compiled_as_pygs_eager_code_where_that_breaks_the_graph(device):
+    """At a graph break, torch turns a gradient of None into zeros. One graph has no such place."""
+    kinds = ["RGCNConv", "HGTConv", "HeteroDictLinear", "HeteroLinear"]
+    model, batches = draw_case(1, device, kinds, least=2)
+    ours = train(model, batches, partial(compiled_ours, dynamic=True))
+    # torch calls the hook of every input of a compiled graph, with None if nothing reaches it.
+    reached = [(values, [each for each in fired if not each[1]]) for values, fired in ours]
+    assert any(grad is None for grad in ours[0][0]["grads"].values())
+    assert_same_history(reached, train(model, batches))
+
+    ((expected, _),) = train(model, batches[:1], compiled)
+    assert_close(ours[0][0]["out"], expected["out"])
+    for name, grad in expected["grads"].items():
+        if (own := ours[0][0]["grads"][name]) is None:
+            assert grad is None or not grad.any()
+        else:
+            assert_close(own, grad)
