@@ -43,13 +43,14 @@ INLINE Count sum_before(Count value, Count& total) {
     }
     return sum;
   };
+  const int warp = warp_id();
   const Count within_warp = scan_warp(value);
-  if (lane_id() == kWarpSize - 1) of_warps[warp_id()] = within_warp;
+  if (lane_id() == kWarpSize - 1) of_warps[warp] = within_warp;
   __syncthreads();
   const Count own = lane_id() < kWarps ? of_warps[lane_id()] : 0, through = scan_warp(own);
   __syncthreads();
   total = __shfl_sync(kAllLanes, through, kWarpSize - 1);
-  return __shfl_sync(kAllLanes, through - own, warp_id()) + within_warp - value;
+  return __shfl_sync(kAllLanes, through - own, warp) + within_warp - value;
 }
 
 struct Digit {
