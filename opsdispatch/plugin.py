@@ -98,7 +98,7 @@ int64, and all other vectors of integers have `Problem.dtype`, which is int32 wh
     None. A value that is out of range is copied as -1, and one such is reported unless `fault` is
     None: at the position `3 * (len(edge_indices) * column + place) + field`, where the field is 0
     for a source, 1 for a target and 2 for a type. `changed[0]` is set to 0. With the flag `compare`
-    nothing is copied or reported, and `changed[0]` is set to 1 if a copy would differ, or else left.
+    nothing is copied or reported, and `changed[0]` is only set to 1, if a copy would differ.
 
 `coo_to_csr(ptr, order, owner, index, sorted_values, spoiled, rows, columns, values, limit)`
     A stable sort of the entries by `rows`, into `len(ptr) - 1` segments. Position `j` gets its
@@ -299,9 +299,10 @@ class Kernel:
 
     It gets `(run, arguments)` for each kernel that shares it, once for each kind of operands. In
     place of tensors and sizes, the arguments have stand-ins that remember the arithmetic done on
-    `.shape`, `.stride()` and `.data_ptr()`, and make workspace with `.new_empty`. It returns a
-    function, the numbers to call it with, and that workspace. The numbers may be such stand-ins.
-    If it returns None, the core calls the kernels one by one.
+    `.shape`, `.stride()` and `.data_ptr()`, and make workspace with `.new_empty`. A stand-in's
+    `.last_use` is the `arguments` after which nothing reads it. It returns a function, the numbers
+    to call it with, and that workspace. The numbers may be such stand-ins. If it returns None, the
+    core calls the kernels one by one.
     """
 
     def __post_init__(self) -> None:

@@ -69,6 +69,8 @@ class Buffer:
         self._is_new = strides is None
         self.squeezed: Buffer | None = None
         """What this is with a dimension of one in front."""
+        self.last_use: tuple[Any, ...] | None = None
+        """The arguments of the step after which nothing needs it."""
         self._address: Size | None = None
         self._copy: Buffer | None = None
 
@@ -99,6 +101,9 @@ class Buffer:
             else:
                 base._address = _NewAddress(0, code, guards, is_late=True)
         return base._address
+
+    def has_address(self) -> bool:
+        return self._address is not None
 
     def is_contiguous(self) -> bool:
         if self._is_new:

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from opsdispatch._compat import modes
-from opsdispatch._compat.autograd import Function
+from opsdispatch._compat.autograd import Function as AutogradFunction
 from opsdispatch.core import flops, settings
-from opsdispatch.core.program import Program
+from opsdispatch.core.program import MISS, Function, Program
 from opsdispatch.core.recording import Recording
 from opsdispatch.core.saved import forms, require_unchanged
 from opsdispatch.core.sizes import NotRecordable
@@ -27,6 +27,14 @@ _MAX_VARIANTS = 256  # for one key; the oldest goes first
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 _variants = selector.Memo()
+
+
+class _Route:
+    """How a call differs from an ordinary eager one."""
+
+    WATCHED = "a mode of torch's sees each operator"
+    DIRECT = "the caller has seen to autograd, and knows that the operands are plain"
+    ADOPTING = "it only finds the variant"
 
 
 class Prepared:
@@ -45,57 +53,50 @@ class Prepared:
         """The list is emptied."""
         if modes.needs_operators():
             return self.function(*options, *operands)
-        if is_watched := modes.is_watched():
+        if modes.is_watched():
             flops.teach_counters()
-        variant = self.find(options, operands, torch.is_grad_enabled(), is_watched)
-        if variant is None or variant.call is None:
-            return self.function(*options, *operands)
-        if modes.is_profiling() and not is_watched:
+            return self._run(options, operands, torch.is_grad_enabled(), _Route.WATCHED)
+        if modes.is_profiling():
             with torch.profiler.record_function(f"opsdispatch::{self.name}"):
-                return variant.call(operands)
-        return variant.call(operands)
+                return self._run(options, operands, torch.is_grad_enabled(), None)
+        return self._run(options, operands, torch.is_grad_enabled(), None)
 
     def directly(self, options: Options, operands: list[Any]) -> Any:
         """Runs the kernels on plain tensors, unseen by autograd and by torch's modes."""
-        variant = self.find(options, operands, False, None)
-        assert variant is not None and variant.call is not None
-        return variant.call(operands)
+        return self._run(options, operands, False, _Route.DIRECT)
 
     def adopt(self, out: Tensor, options: Options, operands: list[Any]) -> Tensor:
         """Gives `out`, which was computed elsewhere, the autograd node that this call would make.
 
         The operands must be plain, and the function must keep nothing else for its backward pass.
         """
-        # As if watched, which selects no kernel for a forward pass that will never run.
-        variant = self.find(options, operands, True, True)
-        assert variant is not None and variant.call is not None
+        variant = self._run(options, operands, True, _Route.ADOPTING)
         return out if variant.tape is None else _Node.apply(variant, (out,), *operands)[0]
 
-    def find(
-        self, options: Options, operands: list[Any], with_grad: bool, is_watched: bool | None
-    ) -> "Variant | None":
-        """The variant for these operands, or None if they are not plain.
-
-        `is_watched` is None where the caller knows that they are plain.
-        """
+    def _run(
+        self, options: Options, operands: list[Any], with_grad: bool, route: str | None
+    ) -> Any:
         first = operands[0]
         # This only keeps the lists of variants short. Their guards decide.
         scale = first.numel().bit_length() if type(first) in _PLAIN else 0
-        key = self, options, len(operands), scale, with_grad, is_watched, settings.current()
+        key = self, options, len(operands), scale, with_grad, route, settings.current()
         known: tuple[Variant, ...] = _variants.get(key, ())
         for variant in known:
-            if variant.takes(operands):
-                return variant
-        if is_watched is not None and not all(map(_is_operand, operands)):
-            return None
+            if (results := variant.run(operands)) is not MISS:
+                return results
+        if route != _Route.DIRECT and not all(map(_is_operand, operands)):
+            return self.function(*options, *operands)
         with_grad = with_grad and not torch.is_inference_mode_enabled()
-        recording = Recording(operands, with_grad, bool(is_watched))
+        # A call that adopts never runs, so it too selects no kernels.
+        recording = Recording(operands, with_grad, route in (_Route.WATCHED, _Route.ADOPTING))
         try:
-            variant = Variant(self, options, recording)
+            variant = Variant(self, options, recording, route == _Route.ADOPTING)
         finally:
             recording.examples.clear()  # it is in a cycle, which would keep them alive for a while
         _variants.keep(key, (variant, *known[: _MAX_VARIANTS - 1]))
-        return variant
+        results = variant.run(operands)
+        assert results is not MISS, "a program must take the operands that it was recorded on"
+        return results
 
 
 def _is_operand(value: object) -> bool:
@@ -105,38 +106,38 @@ def _is_operand(value: object) -> bool:
 class Variant:
     """A function's program for one kind of operands, and its backward pass if it has one."""
 
-    def __init__(self, prepared: Prepared, options: Options, recording: Recording) -> None:
-        self.name = prepared.name
+    def __init__(
+        self, prepared: Prepared, options: Options, recording: Recording, adopts: bool
+    ) -> None:
+        self.name, function = prepared.name, prepared.function
         self.tape: Tape | None = None
-        self.call: Callable[[list[Any]], Any] | None = None
-        """None if the function cannot be recorded."""
+        then: Function | None = None
         try:
             with recording.active():
-                results = prepared.function(*options, *recording.operands)
+                results = function(*options, *recording.operands)
         except NotRecordable:
             recording.steps.clear()
-            self.takes = Program(self.name, recording, None).takes
-            return
-        if recording.tape:
-            self.tape = Tape(recording, results)
-            self.backward = Prepared(f"{self.name} backward", self.tape.backward)
-            results = self.tape.take_results()
-        self.program = Program(self.name, recording, results)
-        self.takes = self.program.takes
-        self.call = self.program.run if self.tape is None else self._with_node
+            results, then = None, lambda operands: function(*options, *operands)
+        else:
+            if recording.tape:
+                self.tape = Tape(recording, results)
+                self.backward = Prepared(f"{self.name} backward", self.tape.backward)
+                results, then = self.tape.take_results(), self._with_node
+        self.program = Program(self.name, recording, results, (lambda _: self) if adopts else then)
+        self.run = self.program.run
 
     def _with_node(self, operands: list[Any]) -> Any:
         assert self.tape is not None
         return self.tape.unpack(_Node.apply(self, None, *operands))
 
 
-class _Node(Function):
+class _Node(AutogradFunction):
     """Its outputs are the function's, and then the kept values that have gradients of their own."""
 
     @staticmethod
     def forward(ctx: Any, variant: Any, outputs: tuple[Tensor] | None, *operands: Any) -> Any:
         if outputs is None:
-            outputs, saved, ctx.sizes = variant.program.run(list(operands))
+            outputs, saved, ctx.sizes = variant.program.unguarded(list(operands))
         else:
             saved, ctx.sizes = variant.tape.kept_operands(operands)
         ctx.set_materialize_grads(False)

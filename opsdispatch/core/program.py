@@ -1,15 +1,18 @@
-"""Turns a recording into two Python functions: one tests the guards, and one takes the steps.
+"""Turns a recording into a Python function, which tests the guards and then takes the steps.
 
-They are straight-line code, such as
+It is straight-line code, such as
 
     def run(operands):
         a0, a1, a2, = operands
+        if not guard(a0, a1, a2): return MISS
         s0 = a0.shape[0]
-        b1 = allocate_cuda((s0, 64), (64, 1), float32)
+        if not s0 >= 4096: return MISS
+        ...
+        b1 = allocate((s0, 64), (64, 1), float32)
         launches(b1.data_ptr(), a0.data_ptr(), a2.data_ptr(), a1.data_ptr(), s0)
         return b1
 
-since a small call has time for little else. `Program.source` shows them.
+since a small call has time for little else. `Program.source` shows it.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -28,22 +31,38 @@ from opsdispatch.dispatch import explanation
 _BYTES_WORTH_A_CALL = 16 << 20
 
 
-class Program:
-    """The steps of a call, for all operands that meet its guards."""
+MISS: Any = object()
+"""What a program returns, having done nothing, for operands that are not of its kind."""
 
-    def __init__(self, name: str, recording: Recording, results: Any) -> None:
+Function = Callable[[list[Any]], Any]
+
+
+class Program:
+    """The steps of a call, for all operands that meet its guards.
+
+    `run` empties the list of operands, so that it can free one that nobody else holds. With `then`,
+    it only tests the guards and gives the list to that function, which may call `unguarded`.
+    """
+
+    def __init__(
+        self, name: str, recording: Recording, results: Any, then: Function | None = None
+    ) -> None:
         with recording.active():
             steps = list(_joined(recording.steps, results))
         fix_sizes(recording.guards)
-        constants: dict[str, Any] = {}
-        self.source = _write_test(recording, constants) + _write_run(
-            recording, steps, results, constants
-        )
+        names: dict[str, Any] = {"MISS": MISS}
+        writer = _Writer("run", recording, names)
+        _write_guards(writer, recording)
+        self.source = ""
+        if then is not None:
+            writer.add(f"return {writer.code(then)}(operands)")
+            self.source, writer = writer.text(), _Writer("unguarded", recording, names)
+        _write_steps(writer, recording, steps, results)
+        self.source += writer.text()
         # The file's name puts its frames among our own, which error messages skip.
-        exec(compile(self.source, str(Path(__file__).with_name(f"<{name}>")), "exec"), constants)
-        self.takes: Callable[[list[Any]], bool] = constants["takes"]
-        self.run: Callable[[list[Any]], Any] = constants["run"]
-        """It empties the list, so that it can free an operand that nobody else holds."""
+        exec(compile(self.source, str(Path(__file__).with_name(f"<{name}>")), "exec"), names)
+        self.run: Function = names["run"]
+        self.unguarded: Function = names.get("unguarded", self.run)
 
 
 def _leaves(value: Any) -> Iterator[Buffer]:
@@ -77,6 +96,8 @@ def _joined(steps: Sequence[Step], results: Any) -> Iterator[Step]:
     """The steps, with each run of kernels that their backend can launch together as one."""
     pending: list[Step] = []
     for step, dying in zip(steps, _last_uses(steps, results), strict=True):
+        for buffer in dying:
+            buffer.last_use = step.args
         if pending and step.join != pending[0].join:
             yield from _join(pending)
         pending.append(step)
@@ -93,7 +114,14 @@ def _join(pending: list[Step]) -> list[Step]:
     if joined is None:
         return steps
     function, numbers, workspace = joined
-    return [_Joined(function, (numbers, [step.args for step in steps], workspace))]
+    # Scratch whose address no kernel has asked for need not exist.
+    used = [
+        each
+        for step in steps
+        for each in _buffers(step.args)
+        if each.has_address() or not any(each.last_use is s.args for s in steps)
+    ]
+    return [_Joined(function, (numbers, used, workspace))]
 
 
 class _Writer:
@@ -130,6 +158,14 @@ class _Writer:
         self._constants[name] = value
         return name
 
+    def test(self, condition: Size) -> str:
+        """As `code`, but a comparison gets no variable."""
+        if condition.code not in ("==", "!=", "<", "<=", ">", ">="):
+            return self._size(condition)
+        for term in condition.terms:
+            self.code(term)
+        return self._expression(condition)
+
     def _size(self, wanted: Size) -> str:
         pending = [wanted]
         while pending:
@@ -165,18 +201,17 @@ class _Writer:
         return self._by_code[expression]
 
 
-def _write_test(recording: Recording, constants: dict[str, Any]) -> str:
-    writer = _Writer("takes", recording, constants)
+def _write_guards(writer: _Writer, recording: Recording) -> None:
     # torch's guard refuses a tensor that comes twice, so each repeat goes to a further guard.
     groups: list[dict[int, tuple[Buffer, torch.Tensor]]] = []
     for place, (operand, example) in enumerate(
         zip(recording.operands, recording.examples, strict=True)
     ):
         if operand is None:
-            writer.add(f"if a{place} is not None: return False")
+            writer.add(f"if a{place} is not None: return MISS")
         elif isinstance(operand, Size):
             differs = f" or a{place} != {example}" * operand.is_fixed
-            writer.add(f"if type(a{place}) is not int{differs}: return False")
+            writer.add(f"if type(a{place}) is not int{differs}: return MISS")
         else:
             if all(id(example) in group for group in groups):
                 groups.append({})
@@ -184,8 +219,8 @@ def _write_test(recording: Recording, constants: dict[str, Any]) -> str:
     # torch's guard would abort the process on asking a nested tensor for its strides.
     if names := [each.code for each in recording.operands if type(each) is Buffer]:
         writer.add("try:")
-        writer.add(f"    if {' or '.join(f'{name}.is_nested' for name in names)}: return False")
-        writer.add("except AttributeError: return False")
+        writer.add(f"    if {' or '.join(f'{name}.is_nested' for name in names)}: return MISS")
+        writer.add("except AttributeError: return MISS")
     for group in groups:
         buffers, tensors = zip(*group.values(), strict=True)
         sizes, strides = (
@@ -193,20 +228,18 @@ def _write_test(recording: Recording, constants: dict[str, Any]) -> str:
             for what in ("shape", "strides")
         )
         guard = writer.code(tensor_guard(tensors, sizes, strides))
-        writer.add(f"if not {guard}{writer.code(buffers)}: return False")
+        writer.add(f"if not {guard}{writer.code(buffers)}: return MISS")
     tested = set()
     for condition in recording.guards:
-        if not writer.is_constant(condition) and (name := writer.code(condition)) not in tested:
-            tested.add(name)
-            writer.add(f"if not {name}: return False")
-    writer.add("return True")
-    return writer.text()
+        if not writer.is_constant(condition) and (test := writer.test(condition)) not in tested:
+            tested.add(test)
+            writer.add(f"if not {test}: return MISS")
 
 
-def _write_run(
-    recording: Recording, steps: Sequence[Step], results: Any, constants: dict[str, Any]
-) -> str:
-    writer, made = _Writer("run", recording, constants), set[Buffer]()
+def _write_steps(
+    writer: _Writer, recording: Recording, steps: Sequence[Step], results: Any
+) -> None:
+    made = set[Buffer]()
     writer.add("operands.clear()")
     if recording.choices:
         listeners, record = writer.code(explanation.Listening), writer.code(explanation.record)
@@ -236,7 +269,6 @@ def _write_run(
         writer.add(f"v{place} = {view.code}")
         view.code = f"v{place}"
     writer.add(f"return {writer.code(results)}")
-    return writer.text()
 
 
 def _early_sizes(value: Any) -> Iterator[Size]:

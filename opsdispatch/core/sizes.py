@@ -9,6 +9,9 @@ class NotRecordable(Exception):
     """The code did something to a `Size` or a `Buffer` that a program cannot repeat."""
 
 
+_OPPOSITES = {"==": "!=", "!=": "==", "<": ">=", ">=": "<", ">": "<=", "<=": ">"}
+
+
 def _binary(symbol: str, apply: Callable[[Any, Any], Any], flipped: bool = False) -> Any:
     def method(self: "Size", other: object) -> Any:
         if isinstance(other, float):  # or `size == 2.0` would be false, whatever the size
@@ -73,8 +76,8 @@ class Size:
             raise NotRecordable(f"a branch on {self.code}")
         if self.value:
             self.guards.append(self)
-        elif self.code == "!=":
-            self.guards.append(self.terms[0] == self.terms[1])  # type: ignore[arg-type]
+        elif self.terms and self.code in _OPPOSITES:
+            self.guards.append(Size(True, _OPPOSITES[self.code], self.guards, self.terms))
         else:
             self.guards.append(self == 0)
         return bool(self.value)

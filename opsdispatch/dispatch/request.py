@@ -15,8 +15,15 @@ FROM_ENVIRONMENT = ""
 
 _ENTRY = re.compile(r"([^:/]+)(?::(\d+))?(?:/([^:/]+))?")
 
-# Not a ContextVar, which torch.compile cannot read.
-_scope = threading.local()
+
+class _Scope(threading.local):
+    """Not a ContextVar, which torch.compile cannot read."""
+
+    def __init__(self) -> None:
+        self.request = FROM_ENVIRONMENT
+
+
+_scope = _Scope()
 
 
 class BackendError(RuntimeError):
@@ -63,7 +70,7 @@ def _parse_entry(text: str) -> Entry:
 def requested_backend(backend: str | Sequence[str] | None) -> str:
     """The request that a call hands to its primitives, those of its backward pass included."""
     if backend is None:
-        return getattr(_scope, "request", FROM_ENVIRONMENT)
+        return _scope.request
     if isinstance(backend, str):
         return backend or AUTO
     if isinstance(backend, (list, tuple)) and all(isinstance(name, str) for name in backend):

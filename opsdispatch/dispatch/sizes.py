@@ -7,8 +7,13 @@ _SIGNIFICANT_BITS = {"gated_delta_scan": 4}
 
 
 def least_of_class(op: str, count: int) -> int:
-    dropped = count.bit_length() - _SIGNIFICANT_BITS.get(op, 1)
-    return count >> dropped << dropped if dropped > 0 else count
+    value = getattr(count, "value", count)  # the count of a call that is being recorded has one
+    dropped = max(value.bit_length() - _SIGNIFICANT_BITS.get(op, 1), 0)
+    least: int = value >> dropped << dropped
+    # It always holds, and testing it makes the class two of the recorded call's guards.
+    if not least <= count < least + (1 << dropped):
+        raise AssertionError(count)
+    return least
 
 
 def sizes_of_class(op: str, rows: int, segments: int) -> dict[str, Any]:

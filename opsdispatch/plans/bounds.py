@@ -9,7 +9,6 @@ import threading
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from types import FrameType
 from typing import Any
 
 import torch
@@ -23,6 +22,7 @@ from opsdispatch.plugin import Fault
 
 _RECORD_LENGTH = 5
 _MAX_SITES = 4096
+_OWN_FRAMES = 4  # at least: a program, two of `Prepared`, and a function. A look at each is slow.
 _PACKAGE = Path(__file__).parents[1]
 _OWN_FOLDERS = [_PACKAGE / name for name in ("core", "plans", "ops", "nn")]
 _LIBRARIES = tuple(f"{path}{os.sep}" for path in (*_OWN_FOLDERS, Path(torch.__file__).parent))
@@ -45,16 +45,10 @@ def launch_checked(choice: Choice, label: str, *args: Any, follows_check: bool =
     mode = bounds_mode()
     if args[0].is_cuda and mode != "strict":
         mailbox = _mailbox or _open_mailbox()
-        site = recording.current().ask_first(_site, mailbox, label, mode == "warn", follows_check)
+        site = recording.current().ask_first(mailbox.site_of, label, mode == "warn", follows_check)
         recording.launch(choice, *args, mailbox.tensor, site)
     else:
         recording.on_tensors(check_now, choice.run, label, follows_check, *args)
-
-
-def _site(mailbox: "_Mailbox", label: str, warn: bool, follows_check: bool) -> int:
-    if not follows_check:
-        report_pending()
-    return mailbox.site_of(label, warn)
 
 
 def check_now(run: Callable[..., None], label: str, follows_check: bool, *args: Any) -> None:
@@ -109,15 +103,15 @@ def _describe(label: str, record: Sequence[int]) -> str:
 def _complain(message: str, warn: bool, outcome: str) -> None:
     if not warn:
         raise ValueError(message)
-    _, depth = _user_frame()
-    warnings.warn(f"{message}; {outcome}", RuntimeWarning, stacklevel=depth)
+    warnings.warn(f"{message}; {outcome}", RuntimeWarning, stacklevel=_depth_of_user())
 
 
-def _user_frame(skipped: int = 1) -> tuple[FrameType, int]:
-    frame, depth = sys._getframe(skipped), skipped
+def _depth_of_user() -> int:
+    """How far above the caller the first frame is that is neither ours nor torch's."""
+    frame, depth = sys._getframe(1), 1
     while frame.f_code.co_filename.startswith(_LIBRARIES) and (caller := frame.f_back):
         frame, depth = caller, depth + 1
-    return frame, depth
+    return depth
 
 
 class _Mailbox:
@@ -134,9 +128,16 @@ class _Mailbox:
         self.record = (ctypes.c_int64 * _RECORD_LENGTH).from_address(self.tensor.data_ptr())
         self._sites: dict[tuple[str, bool, str, int], int] = {}
 
-    def site_of(self, label: str, warn: bool) -> int:
-        frame, _ = _user_frame(2)
-        site = label, warn, frame.f_code.co_filename, frame.f_lineno
+    def site_of(self, label: str, warn: bool, follows_check: bool = True) -> int:
+        """The number of the user's line that has led here, through a program."""
+        if self.record[0] > 0 and not follows_check:
+            report_pending()
+        frame = sys._getframe(_OWN_FRAMES)
+        while (file := frame.f_code.co_filename).startswith(_LIBRARIES) and (
+            caller := frame.f_back
+        ):
+            frame = caller
+        site = label, warn, file, frame.f_lineno
         if number := self._sites.get(site):
             return number
         with _lock:

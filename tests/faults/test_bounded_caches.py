@@ -22,6 +22,7 @@ def test_call_sites_past_the_limit_share_a_number(monkeypatch):
     zeros = torch.zeros
     monkeypatch.setattr(torch, "zeros", lambda *size, pin_memory, **rest: zeros(*size, **rest))
     monkeypatch.setattr(bounds, "_MAX_SITES", 3)
+    monkeypatch.setattr(bounds, "_OWN_FRAMES", 1)
     mailbox = bounds._Mailbox()
     call = "mailbox.site_of('scan:ptr', False)"
     sites = [eval(compile(call, f"cell {n}", "eval"), {"mailbox": mailbox}) for n in range(6)]

@@ -171,5 +171,6 @@ class Product:
             return False
         if check[2] != out.shape[0]:  # the rows that it must end at
             return False
-        self(out, inputs, check[1], order, other, bias, check)
+        copy = None if ptr.last_use is args else ptr  # only a backward pass would read it
+        self(out, inputs, check[1], order, other, bias, (copy, *check[1:]))
         return True

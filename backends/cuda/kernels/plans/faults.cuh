@@ -20,7 +20,7 @@ struct Reporter {
 
 // Offsets must start at 0, never fall, and end at `rows` unless that is negative.
 struct PtrCheck {
-  i64* out;  // gets a copy, or zeros if they are bad
+  i64* out;  // unless null, gets a copy, or zeros if they are bad
   const i64* ptr;
   i64 length, rows;
   Reporter reporter;
@@ -37,11 +37,11 @@ struct PtrCheck {
 #pragma unroll 4
     for (i64 i = threadIdx.x; i < length; i += blockDim.x) {
       is_bad |= is_bad_at(i);
-      if (blockIdx.x == 0) out[i] = ptr[i];
+      if (out && blockIdx.x == 0) out[i] = ptr[i];
     }
     if (!__syncthreads_or(is_bad)) return true;
     if (blockIdx.x != 0) return false;
-    for (i64 i = threadIdx.x; i < length; i += blockDim.x) out[i] = 0;
+    for (i64 i = threadIdx.x; out && i < length; i += blockDim.x) out[i] = 0;
     if (threadIdx.x < kWarpSize) report_first();
     return false;
   }
