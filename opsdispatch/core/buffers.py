@@ -1,5 +1,6 @@
 """What stands in for a tensor while a program is recorded."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 Numbers = tuple[Any, ...]
 
 _ALLOCATION_ALIGNMENT = 64  # torch's least, on any device
+_SHARED_ALIGNMENT = 512  # as on a GPU, whose kernels are faster on whole cache lines
 
 
 class _NewAddress(Size):
@@ -194,6 +196,20 @@ class Buffer:
 
     __torch_function__: Any = classmethod(_refuse)
     __getitem__ = __mul__ = __rmul__ = __radd__ = __sub__ = __rsub__ = __matmul__ = _refuse
+
+
+def share_memory(buffers: Sequence[Buffer]) -> list[Buffer]:
+    """Puts buffers of which only the addresses are used into one, since allocating takes time."""
+    if len(buffers) < 2 or any(each.device != buffers[0].device for each in buffers):
+        return list(buffers)
+    step = _SHARED_ALIGNMENT
+    sizes = ((each.numel() * each.element_size() + (step - 1)) // step * step for each in buffers)
+    *offsets, total = itertools.accumulate(sizes, initial=0)
+    whole = buffers[0].new_empty(total, dtype=torch.uint8)
+    for buffer, offset in zip(buffers, offsets, strict=True):
+        address = buffer.data_ptr()
+        address.code, address.terms = "+", (whole.data_ptr(), offset)
+    return [whole]
 
 
 def _contiguous(tensor: torch.Tensor) -> torch.Tensor:

@@ -22,7 +22,7 @@ from typing import Any
 import torch
 
 from opsdispatch._compat.tensors import allocator, tensor_guard
-from opsdispatch.core.buffers import Buffer
+from opsdispatch.core.buffers import Buffer, share_memory
 from opsdispatch.core.recording import Recording, Step
 from opsdispatch.core.sizes import Size, fix_sizes, is_constant
 from opsdispatch.dispatch import explanation
@@ -94,34 +94,33 @@ class _Joined(Step):
 
 def _joined(steps: Sequence[Step], results: Any) -> Iterator[Step]:
     """The steps, with each run of kernels that their backend can launch together as one."""
-    pending: list[Step] = []
+    runs: list[list[Step]] = [[]]
     for step, dying in zip(steps, _last_uses(steps, results), strict=True):
         for buffer in dying:
             buffer.last_use = step.args
-        if pending and step.join != pending[0].join:
-            yield from _join(pending)
-        pending.append(step)
+        if runs[-1] and step.join != runs[-1][0].join:
+            runs.append([])
+        runs[-1].append(step)
         if any(each.recorded_bytes() >= _BYTES_WORTH_A_CALL for each in dying):
-            yield from _join(pending)
-    yield from _join(pending)
+            runs.append([])
+    earlier: set[Buffer] = set()
+    for run in filter(None, runs):
+        yield from _join(run, earlier)
+        earlier.update(_buffers([step[1:3] for step in run]))
 
 
-def _join(pending: list[Step]) -> list[Step]:
-    steps, pending[:] = list(pending), []
-    if not steps or steps[0].join is None:
-        return steps
-    joined = steps[0].join[0]([step[:2] for step in steps])
+def _join(steps: list[Step], earlier: set[Buffer]) -> list[Step]:
+    joined = None if steps[0].join is None else steps[0].join[0]([step[:2] for step in steps])
     if joined is None:
         return steps
     function, numbers, workspace = joined
-    # Scratch whose address no kernel has asked for need not exist.
-    used = [
-        each
-        for step in steps
-        for each in _buffers(step.args)
-        if each.has_address() or not any(each.last_use is s.args for s in steps)
-    ]
-    return [_Joined(function, (numbers, used, workspace))]
+    lasting, temporary, here = [], list(workspace), {id(step.args) for step in steps}
+    for each in dict.fromkeys(_buffers([step.args for step in steps])):
+        if each.is_operand or each in earlier or id(each.last_use) not in here:
+            lasting.append(each)
+        elif each.has_address():  # or else no kernel has asked for it, and it need not exist
+            temporary.append(each)
+    return [_Joined(function, (numbers, lasting, share_memory(temporary)))]
 
 
 class _Writer:

@@ -135,7 +135,8 @@ def _fused(
         weight = (layer.comp @ weight.flatten(1)).unflatten(1, weight.shape[1:])
     has_features, is_reversed = sources.is_floating_point(), layer.flow != "source_to_target"
     counts = sources.shape[0], targets.shape[0]
-    spans = 0, counts[is_reversed], 0, counts[not is_reversed]
+    row_0, row_1 = counts[::-1] if is_reversed else counts
+    spans = 0, row_0, 0, row_1
     dtype = (sources if has_features else weight).dtype
     graph = Graph(layer.num_relations, *counts, spans, is_reversed, sum_dtype(dtype))
     plan = find_plan(name, [edges[0]], edges[1], graph, relational.needs_transpose(sources))

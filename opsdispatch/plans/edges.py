@@ -137,7 +137,9 @@ class Edges:
 
     def _bad_edges(self) -> Tensor:
         """Whether each edge has an end that was out of range, as a column."""
-        is_bad: Tensor = self._view("bad", lambda: ((self._sources | self._targets) < 0)[:, None])
+        # Not `(a | b) < 0`, which TorchScript's GPU fuser computes as `a | (b < 0)`.
+        ends = self._sources, self._targets
+        is_bad: Tensor = self._view("bad", lambda: (torch.minimum(*ends) < 0)[:, None])
         return is_bad
 
     def _by_target(self) -> Csr:

@@ -93,10 +93,11 @@ class GraphPlan:
         return self.counts is None and is_eager(self.pairs.type_ptr)
 
     def spoil_if_faulty(self, out: Tensor) -> Tensor:
-        """A replay of a CUDA graph cannot raise an error, so a bad edge makes its result NaN."""
+        """A replay of a CUDA graph cannot raise an error, so a bad edge fills `out` with NaN."""
         if self.counts is None or bounds_mode() == "warn":
             return out
-        return out.masked_fill(self.counts[1] != self.pairs.edge_order.shape[0], math.nan)
+        with torch.no_grad():  # a copy, and a backward pass for it, would cost every sound replay
+            return out.masked_fill_(self.counts[1] != self.pairs.edge_order.shape[0], math.nan)
 
     def fill_left_out(self, by_edge: Tensor, value: float) -> Tensor:
         """Under capture the bad edges stay on after the sorted ones. This hides their rows."""
@@ -171,8 +172,8 @@ def current_plan(
     tensors = edge_indices if edge_type is None else [*edge_indices, edge_type]
     if is_capturing(tensors[0]):
         label = _label(layer, len(edge_indices), edge_type)
-        _, pairs, counts = sort_into_pairs(edge_indices, edge_type, graph, label)
-        return GraphPlan(pairs, graph.sources, counts)
+        _, edges, counts = sort_into_pairs(edge_indices, edge_type, graph, label)
+        return GraphPlan(edges.with_room(counts, graph.targets), graph.sources, counts)
     key = graph, *[each.shape[1] for each in edge_indices]
     if kept := cast(tuple[Copy, GraphPlan] | None, cache.find(tensors, key)):
         if not has_changed(kept[0], edge_indices, edge_type, graph):
@@ -180,9 +181,9 @@ def current_plan(
         cache.forget(tensors, key)
     del kept  # before its successor takes memory
     with fit_for_training():
-        copy, pairs, counts = sort_into_pairs(edge_indices, edge_type, graph, None)
+        copy, edges, counts = sort_into_pairs(edge_indices, edge_type, graph, None)
         pair_count, edge_count = counts.tolist()
-        plan = GraphPlan(pairs.cut_to(pair_count, edge_count), graph.sources)
+        plan = GraphPlan(edges.cut_to(pair_count, edge_count, graph.targets), graph.sources)
     if edge_count < copy.types.shape[0]:
         label = _label(layer, len(edge_indices), edge_type)
         report_bad_edge(copy, edge_indices, edge_type, graph, label)

@@ -50,14 +50,30 @@ class Pairs(NamedTuple):
     inverse_degree: Tensor
     """One over the number of edges in the edge's pair, as a column."""
 
-    def cut_to(self, pairs: int, edges: int) -> "Pairs":
-        """Without the room that was left for more pairs, and the edges that were left out."""
-        by_edge = (
-            self[6:] if edges == self.edge_order.shape[0] else [each[:edges] for each in self[6:]]
-        )
-        ptrs = self.pair_ptr[: pairs + 1], self.unit_ptr[: pairs + 1]
-        by_target = self.target_ptr, self.target_pairs[:pairs]
-        return Pairs(self.type_ptr, *ptrs, self.pair_target[:pairs], *by_target, *by_edge)
+
+class SortedEdges(NamedTuple):
+    """The first step towards `Pairs`. It has room for as many pairs as there could be."""
+
+    type_ptr: Tensor
+    pair_ptr: Tensor
+    unit_ptr: Tensor
+    pair_target: Tensor
+    by_edge: Sequence[Tensor]
+    """The last four fields of `Pairs`."""
+
+    def with_room(self, counts: Tensor, targets: int) -> Pairs:
+        """For a caller that cannot wait for the counts."""
+        by_target = to_csr(self.pair_target, targets, limit=counts)
+        return Pairs(*self[:4], by_target.ptr, by_target.order, *self.by_edge)
+
+    def cut_to(self, pairs: int, edges: int, targets: int) -> Pairs:
+        """Without the spare room, and without the edges that were left out."""
+        pair_target, by_edge = self.pair_target[:pairs], self.by_edge
+        by_target = to_csr(pair_target, targets)
+        if edges < by_edge[0].shape[0]:
+            by_edge = [each[:edges] for each in by_edge]
+        ptrs = self.type_ptr, self.pair_ptr[: pairs + 1], self.unit_ptr[: pairs + 1]
+        return Pairs(*ptrs, pair_target, by_target.ptr, by_target.order, *by_edge)
 
 
 class Copy(NamedTuple):
@@ -94,7 +110,7 @@ def _sort(
     sources: int,
     targets: int,
     *given: Any,
-) -> tuple[Copy, Pairs, Tensor]:
+) -> tuple[Any, ...]:
     like, edges = given[0], sum(each.shape[1] for each in given[: len(given) // 5])
     index = index_dtype(edges, sources, targets, types * targets)
 
@@ -117,8 +133,7 @@ def _sort(
     choice = select_for_plan("group_pairs", pair_target, edges, types, *flags)
     outs = type_ptr, pair_ptr, pair_target, unit_ptr, *by_edge, counts
     launch(choice, *outs, copy.types, *ends, targets)
-    by_target = to_csr(pair_target, targets, limit=counts)
-    return tuple(copy), (*ptrs, pair_target, by_target.ptr, by_target.order, *by_edge), counts  # type: ignore[return-value]
+    return tuple(copy), (*ptrs, pair_target, by_edge), counts
 
 
 def _compare(types: int, *given: Any) -> None:
@@ -137,15 +152,15 @@ _reporting = Prepared("check_edges", _report)
 
 def sort_into_pairs(
     edge_indices: Sequence[Tensor], edge_type: Tensor | None, graph: Graph, label: str | None
-) -> tuple[Copy, Pairs, Tensor]:
-    """Returns the pairs with room for as many as there could be, and the true counts on the device.
+) -> tuple[Copy, SortedEdges, Tensor]:
+    """Also returns the numbers of pairs and of good edges, on the device.
 
     It does not wait. Bad edges are left out, and reported only if there is a `label`.
     """
     options = graph.types, graph.is_reversed, graph.dtype, label
     operands = [graph.sources, graph.targets, *_operands(edge_indices, edge_type, graph)]
-    copy, pairs, counts = _sorting.directly(options, operands)
-    return Copy(*copy), Pairs(*pairs), counts
+    copy, edges, counts = _sorting.directly(options, operands)
+    return Copy(*copy), SortedEdges(*edges), counts
 
 
 def has_changed(

@@ -24,7 +24,7 @@ def built(monkeypatch):
 
     def listen(*args):
         result = build(*args)
-        plans.append(weakref.ref(result[1].edge_order))
+        plans.append(weakref.ref(result[1].by_edge[0]))
         return result
 
     monkeypatch.setattr(graph_plans, "sort_into_pairs", listen)

@@ -25,6 +25,7 @@ from opsdispatch.plugin import FLOAT_DTYPES, Device, Kernel, Problem, Run, sum_d
 
 _THREADS = 256
 _CHUNK = 64
+_AHEAD, _FLIGHT = 0, 4
 _MAX_DEPTH = 65535
 
 _SUM = Struct(
@@ -47,7 +48,9 @@ _SOURCE = Source("sparse/gather.cu", start_sums=_SUM, finish_sums=_SUM, dot_rows
 
 def variant(dtype: torch.dtype, length: int, index32: bool) -> Variant:
     types = {"ELEMENT": ELEMENTS[dtype], "INDEX": "int" if index32 else "i64"}
-    return _SOURCE.variant(**types, LENGTH=length, THREADS=_THREADS, CHUNK=_CHUNK)
+    return _SOURCE.variant(
+        **types, LENGTH=length, THREADS=_THREADS, CHUNK=_CHUNK, AHEAD=_AHEAD, FLIGHT=_FLIGHT
+    )
 
 
 def _vector_length(problem: Problem) -> int:

@@ -78,7 +78,7 @@ def measure_sum(graph: Graph, width: int, precision: Precision, settings: Settin
 
 
 def measure_edge_sum(
-    graph: Graph, width: int, precision: Precision, settings: Settings
+    graph: Graph, width: int, precision: Precision, settings: Settings, wait: bool = True
 ) -> Comparison:
     """Over the distinct edges, which is all that a CSR matrix can hold."""
     device, dtype, size = settings.device, precision.dtype, (graph.nodes, graph.nodes)
@@ -94,7 +94,8 @@ def measure_edge_sum(
     ]
     for name, summing in peers.sparse_sums(dtype, device).items():
         contenders.append(Contender(name, partial(summing(matrix), x), expected, is_peer=True))
-    return compare(Case(f"{graph}, distinct edges", precision, width, width), contenders, settings)
+    case = Case(f"{graph}, distinct edges", precision, width, width)
+    return compare(case, contenders, settings, wait=wait)
 
 
 def _repeat_numbers(keys: Tensor) -> Tensor:

@@ -12,7 +12,9 @@ import torch
 
 from opsdispatch.bench.harness.comparison import Case, Comparison, Job, compare
 from opsdispatch.bench.harness.settings import Settings
+from opsdispatch.bench.suites import gather
 from opsdispatch.bench.suites.products import Forward
+from opsdispatch.bench.workloads import graphs
 from opsdispatch.bench.workloads.ragged import (
     AUTOCAST,
     FLOAT32,
@@ -32,6 +34,13 @@ def jobs(settings: Settings) -> Iterator[Job]:
         yield partial(measure, workload, k, n, precision, settings)
         if precision is FLOAT32 and settings.device.type != "cpu":
             yield partial(measure, workload, k, n, AUTOCAST, settings)
+    if settings.device.type != "cpu":
+        yield partial(measure_edge_sum, settings)
+
+
+def measure_edge_sum(settings: Settings) -> Comparison:
+    graph = graphs.synthetic("small", MINI_BATCH.rows, (4 * MINI_BATCH.rows,))
+    return gather.measure_edge_sum(graph, 64, FLOAT32, settings, wait=False)
 
 
 def measure(

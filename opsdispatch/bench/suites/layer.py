@@ -82,7 +82,8 @@ class Batch:
 def jobs(settings: Settings) -> Iterator[Job]:
     for workload, k, n, precision in settings.cases():
         yield partial(measure, workload, k, n, precision, settings)
-        if precision is FLOAT32 and workload is MINI_BATCH and settings.device.type != "cpu":
+        is_small = workload.name == MINI_BATCH.name
+        if precision is FLOAT32 and is_small and settings.device.type != "cpu":
             yield partial(measure, workload, k, n, AUTOCAST, settings)
 
 

@@ -84,7 +84,7 @@ def run_spmm(
     flags += ("zero_leftover",) * (spoiled is not None and bounds_mode() == "warn")
     flags += ("spare",) * has_spare_rows
     sizes = 0, width, positions, segments
-    choice = show(select(backend, "segment_sum", inputs, *sizes, flags, heads))
+    choice = show(select(backend, "segment_sum", inputs, *sizes, flags, heads or 1))
     out = _sum_shape(inputs, ptr)
     has_terms = bool(rows > 0 or positions == 0)
     if not has_terms:
@@ -116,7 +116,7 @@ def run_sddmm(
         raise ValueError(f"gathered_dot: right must match {expected}, got {given}")
     _require_heads("gathered_dot", heads, width)
     sizes, flags = (0, width, positions, segments), _index_flags(owner, index)
-    choice = show(select(backend, "gathered_dot", left, *sizes, flags, heads))
+    choice = show(select(backend, "gathered_dot", left, *sizes, flags, heads or 1))
     out = dot_shape(left, heads, owner)
     if not (segments and right.shape[0]):  # only bad input has positions but no rows
         on_tensors(Tensor.zero_, out)

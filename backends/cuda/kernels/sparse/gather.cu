@@ -12,6 +12,7 @@ using Sum = cutlass::platform::conditional<sizeof(T) == 8, double, float>::type;
 constexpr int kLength = LENGTH;
 constexpr int kThreads = THREADS;
 constexpr int kChunk = CHUNK;  // the most entries that one team adds
+constexpr int kInFlight = FLIGHT;
 
 using Vector = cutlass::AlignedArray<T, kLength>;
 
@@ -62,29 +63,42 @@ struct SumArguments {
   }
   INLINE bool is_spoiled(i64 segment) const { return spoiled && spoiled[segment]; }
 
+  // A few entries' rows and weights. Past the end, the last entry is repeated.
+  struct Entries {
+    Index rows[kInFlight];
+    Sum weights[kInFlight];
+  };
+
+  INLINE Entries fetch(i64 first, i64 end, int step, int head) const {
+    Entries entries;
+    UNROLL
+    for (int i = 0; i < kInFlight; ++i) {
+      const i64 j = min(first + i * step, end - 1);
+      entries.rows[i] = index ? index[j] : j;
+      entries.weights[i] = weight ? weight[j * heads + head] : Sum(1);
+    }
+    return entries;
+  }
+
   // Entries begin, begin + step, ... below end, a few at a time to keep their loads in flight.
   INLINE Sums add_entries(i64 begin, i64 end, int step, int vector) const {
-    constexpr int kInFlight = 4;
     const T* const columns = inputs + vector * kLength;
     const int head = heads > 1 ? vector * kLength / (width / heads) : 0;
     Sums sums;
+    Entries next;
+    if (AHEAD && begin < end) next = fetch(begin, end, step, head);
     for (i64 first = begin; first < end; first += kInFlight * step) {
-      i64 rows[kInFlight];
-      Sum weights[kInFlight];
+      const Entries entries = AHEAD ? next : fetch(first, end, step, head);
       Vector terms[kInFlight];
       UNROLL
       for (int i = 0; i < kInFlight; ++i) {
-        const i64 j = min(first + i * step, end - 1);
-        rows[i] = index ? index[j] : j;
-        weights[i] = weight ? weight[j * heads + head] : Sum(1);
+        terms[i] = *reinterpret_cast<const Vector*>(row_of(columns, entries.rows[i], width));
       }
+      // The next indices travel with these rows, and not after them.
+      if (const i64 later = first + kInFlight * step; AHEAD && later < end) next = fetch(later, end, step, head);
       UNROLL
       for (int i = 0; i < kInFlight; ++i) {
-        terms[i] = *reinterpret_cast<const Vector*>(row_of(columns, rows[i], width));
-      }
-      UNROLL
-      for (int i = 0; i < kInFlight; ++i) {
-        if (first + i * step < end) sums.add(terms[i], weights[i]);
+        if (first + i * step < end) sums.add(terms[i], entries.weights[i]);
       }
     }
     return sums;
