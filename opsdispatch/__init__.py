@@ -4,7 +4,8 @@ from typing import TypeVar
 
 import torch
 
-from opsdispatch.dispatch import BackendError, explain, use_backend
+from opsdispatch.dispatch import BackendError, use_backend
+from opsdispatch.explaining import explain
 from opsdispatch.ops import (
     Edges,
     Segments,
@@ -32,6 +33,7 @@ __all__ = [
     "grouped_matmul",
     "hookimpl",
     "linear_scan",
+    "restore",
     "scan",
     "segment_matmul",
     "segment_sum",
@@ -47,3 +49,10 @@ def accelerate(model: _Model) -> _Model:
     from opsdispatch import nn  # only now, since it imports PyG
 
     return nn.accelerate(model)
+
+
+def restore(model: _Model) -> _Model:
+    """Turns our layers within `model` back into PyG's, in place, and returns it."""
+    from opsdispatch import nn
+
+    return nn.restore(model)

@@ -96,6 +96,12 @@ def generate_propagate(layer: MessagePassing) -> None:
         _set_templates(layer)
 
 
+def set_inspected_class(layer: MessagePassing) -> None:
+    """A layer keeps the class that it was made as, which a pickle would name."""
+    if hasattr(layer.inspector, "_cls"):
+        layer.inspector._cls = type(layer)
+
+
 def prepare_rgcn_for_scripting(layer: MessagePassing) -> None:
     """PyG's `forward` scripts only once a call has set this, and a fused call does not."""
     layer.__dict__.setdefault("_use_segment_matmul_heuristic_output", False)

@@ -1,14 +1,11 @@
 """Finds the backends and chooses a kernel for each call."""
 
-from opsdispatch.dispatch.explanation import explain, record
 from opsdispatch.dispatch.request import BackendError, requested_backend, use_backend
 from opsdispatch.dispatch.selector import Choice, select
 
 __all__ = [
     "BackendError",
     "Choice",
-    "explain",
-    "record",
     "requested_backend",
     "select",
     "use_backend",

@@ -1,21 +1,23 @@
-"""`accelerate`: turns the PyG layers of an existing model into ours."""
+"""`accelerate` turns the PyG layers of an existing model into ours, and `restore` undoes that."""
 
+import warnings
 from typing import Any, TypeVar
 
 import torch_geometric.nn
 from torch.nn import Module
 
-from opsdispatch._compat.layers import generate_propagate
+from opsdispatch._compat.layers import generate_propagate, set_inspected_class
 from opsdispatch.nn.hetero_dict_linear import HeteroDictLinear
 from opsdispatch.nn.hetero_linear import HeteroLinear
 from opsdispatch.nn.hgt_conv import HGTConv
 from opsdispatch.nn.rgcn_conv import FastRGCNConv, RGCNConv
+from opsdispatch.plans.bounds import depth_of_user
 
-_REPLACEMENTS = {
+REPLACEMENTS = {
     getattr(torch_geometric.nn, ours.__name__): ours
     for ours in (HeteroLinear, HeteroDictLinear, RGCNConv, FastRGCNConv, HGTConv)
 }
-
+_ORIGINALS = {ours: theirs for theirs, ours in REPLACEMENTS.items()}
 
 Model = TypeVar("Model", bound=Module)
 
@@ -25,16 +27,42 @@ def accelerate(model: Model) -> Model:
 
     Only each layer's class changes, so parameters, hooks, optimizers and checkpoints stay valid.
     """
+    _change_classes("accelerate", model, REPLACEMENTS)
+    if not any(map(is_ours, model.modules())):
+        names = ", ".join(each.__name__ for each in REPLACEMENTS)
+        warnings.warn(
+            f"accelerate: the model has no layer that it converts ({names}), so it will be no "
+            "faster; opsdispatch.explain(model, *inputs) gives the reason for each layer",
+            stacklevel=depth_of_user(),
+        )
+    return model
+
+
+def restore(model: Model) -> Model:
+    """Turns our layers within `model` back into PyG's, in place, and returns it.
+
+    The model then pickles without opsdispatch, unless it has your own subclass of one of ours.
+    """
+    _change_classes("restore", model, _ORIGINALS)
+    return model
+
+
+def is_ours(layer: Module) -> bool:
+    return isinstance(layer, tuple(_ORIGINALS))
+
+
+def _change_classes(function: str, model: Module, classes: dict[Any, Any]) -> None:
     if not isinstance(model, Module):
-        raise TypeError(f"accelerate: model must be a torch.nn.Module, got {type(model).__name__}")
+        raise TypeError(f"{function}: model must be a torch.nn.Module, got {type(model).__name__}")
     layer: Any
     for layer in model.modules():
         # Exact types only: a subclass may be the user's, or one that FSDP or torch has made.
-        if ours := _REPLACEMENTS.get(type(layer)):
-            layer.__class__ = ours
+        if new := classes.get(type(layer)):
+            layer.__class__ = new
             if isinstance(layer, torch_geometric.nn.MessagePassing):
+                if new in REPLACEMENTS:
+                    set_inspected_class(layer)
                 _generate_propagate(layer)
-    return model
 
 
 def _generate_propagate(layer: Any) -> None:

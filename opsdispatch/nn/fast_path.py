@@ -1,4 +1,4 @@
-"""Whether a fused forward pass would skip something that the user put in PyG's way."""
+"""Why a fused forward pass would skip something that the user put in PyG's way, if it would."""
 
 from types import MethodType
 from typing import Any
@@ -12,6 +12,7 @@ from torch_geometric.nn import FastRGCNConv, HGTConv, MessagePassing, RGCNConv
 from opsdispatch._compat import layers
 from opsdispatch._compat.modes import is_batched, is_traced, is_tracing
 
+_BLIND = "this release of torch or PyG hides its hooks; see `opsdispatch info`"
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
@@ -33,14 +34,17 @@ _STOCK_STEPS = {
 }
 
 
-def is_untouched(module: Any, *types: type) -> bool:
-    """Whether calling a child module would do no more than the `forward` of one of the types."""
-    return (
-        type(module) in types
-        and not layers.has_hooks(module)
-        and "forward" not in module.__dict__
-        and (torch.compiler.is_compiling() or _has_plain_parameters(module))
-    )
+def why_called(name: str, module: Any, *types: type) -> str:
+    """Why a child must be called, or "" if that would only run one of the types' `forward`."""
+    if type(module) not in types:
+        return f"its {name} is a {type(module).__name__}"
+    if layers.has_hooks(module):
+        return f"its {name} has a hook, or there is a global one" if layers.CAN_INSPECT else _BLIND
+    if "forward" in module.__dict__:
+        return f"the forward of its {name} has been replaced"
+    if not (torch.compiler.is_compiling() or _has_plain_parameters(module)):
+        return f"its {name} has lazy or sharded parameters"
+    return ""
 
 
 def _has_plain_parameters(module: Any) -> bool:
@@ -53,34 +57,31 @@ def is_exporting_to_onnx() -> bool:
     return is_traced() and torch.onnx.is_in_onnx_export()
 
 
-def passes_messages_plainly(layer: Any, pyg_class: Any) -> bool:
-    """Whether `propagate` would run the steps of PyG's own layer, and nothing else."""
+def why_propagated(layer: Any, pyg_class: Any) -> str:
+    """Why `propagate` must run, or "" if it would run the steps of PyG's own layer and no more."""
     cls, own = type(layer), layer.__dict__
+    if layer.explain:
+        return "it has an explanation mask"
+    if layer.node_dim != 0:
+        return f"its node_dim is {layer.node_dim}"
+    if layers.has_message_hooks(layer):
+        return "it has a message, aggregate or propagate hook" if layers.CAN_INSPECT else _BLIND
+    for name, stock in _STOCK_STEPS[pyg_class.__name__]:
+        if name in own or getattr(cls, name) is not stock:
+            return f"its {name} has been overridden"
     propagate = _function_of(own["propagate"]) if "propagate" in own else cls.propagate
-    return (
-        not layer.explain
-        and layer.node_dim == 0
-        and not layers.has_message_hooks(layer)
-        and _runs_stock_steps(layer, pyg_class)
-        and (
-            layers.is_generated(propagate, cls)
-            or propagate is MessagePassing.propagate
-            or layers.is_generated(propagate, pyg_class)  # bound before `accelerate`
-        )
-    )
+    if (
+        layers.is_generated(propagate, cls)
+        or propagate is MessagePassing.propagate
+        or layers.is_generated(propagate, pyg_class)  # bound before `accelerate`
+    ):
+        return ""
+    return "its propagate has been overridden"
 
 
 def _function_of(method: Any) -> Any:
     """Not by `getattr`, to which torch 2.11's compiler gives the default."""
     return method.__func__ if isinstance(method, MethodType) else None
-
-
-def _runs_stock_steps(layer: Any, pyg_class: Any) -> bool:
-    cls, own = type(layer), layer.__dict__
-    for name, stock in _STOCK_STEPS[pyg_class.__name__]:
-        if name in own or getattr(cls, name) is not stock:
-            return False
-    return True
 
 
 def is_dense(value: Any) -> bool:
@@ -91,15 +92,17 @@ def is_integer_tensor(value: Any, dims: int) -> bool:
     return is_dense(value) and value.dim() == dims and value.dtype in _INTEGERS
 
 
-def is_edge_index(value: Any, device: torch.device) -> bool:
-    """Whether a plan can be built for it. `torch.jit.trace` cannot record that step."""
-    return (
-        is_integer_tensor(value, 2)
-        and not (is_tracing() or is_exporting_to_onnx() or value.is_meta)
-        and (torch.compiler.is_compiling() or not is_batched(value))  # a graph for each
-        and value.shape[0] == 2
-        and value.device == device
-    )
+def why_unplanned(edge_index: Any, device: torch.device) -> str:
+    """Why no plan can be built for it, or "" if one can."""
+    if not is_integer_tensor(edge_index, 2) or not (is_tracing() or edge_index.shape[0] == 2):
+        return "its edges are not a dense [2, E] tensor of integers"
+    if is_tracing() or is_exporting_to_onnx():
+        return "it is being traced or exported to ONNX"
+    if edge_index.is_meta or edge_index.device != device:
+        return f"its edges are on {edge_index.device}"
+    if not torch.compiler.is_compiling() and is_batched(edge_index):
+        return "vmap gives it a graph for each sample"
+    return ""
 
 
 def unwrapped(tensor: Tensor) -> Tensor:

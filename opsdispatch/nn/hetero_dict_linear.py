@@ -6,7 +6,8 @@ from torch import Tensor
 
 from opsdispatch._compat.modes import is_scripting, is_tracing
 from opsdispatch.core.arguments import autocast, autocast_dtype, require_like
-from opsdispatch.nn.fast_path import is_dense, is_exporting_to_onnx, is_untouched
+from opsdispatch.dispatch import layer_log
+from opsdispatch.nn.fast_path import is_dense, is_exporting_to_onnx, why_called
 from opsdispatch.ops import grouped_matmul
 
 
@@ -29,21 +30,24 @@ class HeteroDictLinear(torch_geometric.nn.HeteroDictLinear):
         if is_exporting_to_onnx():
             return {}
         members: list[tuple[str, Tensor, Tensor, Tensor | None, object]] = []
+        first_reason = ""
         for key, lin in self.lins.items():
-            if key in x_dict and is_untouched(lin, torch_geometric.nn.Linear):
-                x, weight = x_dict[key], lin.weight
-                if not (is_dense(x) and x.dim() > 0 and is_dense(weight)):
-                    continue
-                if not is_tracing() and x.shape[-1] != weight.shape[1]:
-                    raise ValueError(
-                        f"HeteroDictLinear: x_dict[{key!r}] must have the shape "
-                        f"(*, {weight.shape[1]}), got {list(x.shape)}"
-                    )
+            if key not in x_dict:
+                continue
+            x = x_dict[key]
+            reason = why_called(f"lins[{key!r}]", lin, torch_geometric.nn.Linear)
+            if not reason and not (is_dense(x) and x.dim() > 0 and is_dense(lin.weight)):
+                reason = f"x_dict[{key!r}] or its weight is not a dense matrix"
+            if not reason:
+                weight = lin.weight
+                _check(key, x, weight)
                 kind = x.dtype, x.device, weight.dtype
-                if x.dtype != weight.dtype or x.device != weight.device:
-                    _require_like_weight(f"x_dict[{key!r}]", x, weight)
                 if not members or kind == members[0][-1]:
                     members.append((key, x, weight.t(), lin.bias, kind))
+                else:
+                    reason = f"x_dict[{key!r}] has another dtype or device than the first type"
+            first_reason = first_reason or reason
+        layer_log.note(self, first_reason)
         if not members:
             return {}
         keys, xs, weights, biases, _ = zip(*members, strict=True)
@@ -59,6 +63,16 @@ class HeteroDictLinear(torch_geometric.nn.HeteroDictLinear):
             key: out if x.dim() == 2 else out.view(*x.shape[:-1], out.shape[1])
             for key, x, out in zip(keys, xs, outs, strict=True)
         }
+
+
+def _check(key: str, x: Tensor, weight: Tensor) -> None:
+    if not is_tracing() and x.shape[-1] != weight.shape[1]:
+        raise ValueError(
+            f"HeteroDictLinear: x_dict[{key!r}] must have the shape "
+            f"(*, {weight.shape[1]}), got {list(x.shape)}"
+        )
+    if x.dtype != weight.dtype or x.device != weight.device:
+        _require_like_weight(f"x_dict[{key!r}]", x, weight)
 
 
 def _require_like_weight(name: str, x: Tensor, weight: Tensor) -> None:

@@ -9,6 +9,7 @@ from torch.nn.parameter import is_lazy
 
 from opsdispatch._compat.layers import remove_lazy_hook
 from opsdispatch._compat.modes import is_scripting, is_tracing
+from opsdispatch.dispatch import layer_log
 from opsdispatch.nn.fast_path import is_exporting_to_onnx
 from opsdispatch.ops.matmul.functions import multiply_by_type
 from opsdispatch.ops.matmul.ragged import Names
@@ -53,6 +54,7 @@ class HeteroLinear(torch_geometric.nn.HeteroLinear):
         if is_exporting_to_onnx():
             out = torch_geometric.nn.HeteroLinear.forward(self, x, type_vec)
             return out
+        layer_log.note(self, "")
         return multiply_by_type(_NAMES, x, type_vec, weight, self.bias, None, True)
 
     def _own_weight(self) -> Any:

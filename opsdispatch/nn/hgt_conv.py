@@ -12,7 +12,7 @@ from torch_geometric.typing import Adj, EdgeType, Metadata, NodeType
 
 from opsdispatch.core.arguments import autocast, autocast_dtype
 from opsdispatch.core.reach import tied_for_ddp
-from opsdispatch.dispatch import requested_backend
+from opsdispatch.dispatch import layer_log, requested_backend
 from opsdispatch.nn import fast_path
 from opsdispatch.nn.hetero_dict_linear import HeteroDictLinear
 from opsdispatch.nn.hetero_linear import HeteroLinear
@@ -51,7 +51,9 @@ class HGTConv(torch_geometric.nn.HGTConv):
     ) -> dict[NodeType, Tensor | None]:
         if not edge_index_dict:
             edge_index_dict = self._without_edges(x_dict)
-        if edge_index_dict and not self._can_fuse(edge_index_dict):
+        reason = self._why_unfused(edge_index_dict) if edge_index_dict else ""
+        layer_log.note(self, reason)
+        if reason:
             if not (isinstance(self.k_rel, HeteroLinear) and isinstance(self.v_rel, HeteroLinear)):
                 # PyG's own trusts the edge types to come in order.
                 in_order = sorted(edge_index_dict.keys(), key=self.edge_types_map.__getitem__)
@@ -102,19 +104,24 @@ class HGTConv(torch_geometric.nn.HGTConv):
             if edge_type[0] in x_dict and edge_type[-1] in x_dict
         }
 
-    def _can_fuse(self, edge_index_dict: dict[EdgeType, Adj]) -> bool:
+    def _why_unfused(self, edge_index_dict: dict[EdgeType, Adj]) -> str:
+        if self.flow != "source_to_target":
+            return f"its flow is {self.flow}"
+        if reason := fast_path.why_propagated(self, _PygConv):
+            return reason
+        if reason := fast_path.why_called("aggr", self.aggr_module, SumAggregation):
+            return reason
         linears = HeteroLinear, torch_geometric.nn.HeteroLinear
-        if not (
-            self.flow == "source_to_target"
-            and fast_path.passes_messages_plainly(self, _PygConv)
-            and fast_path.is_untouched(self.aggr_module, SumAggregation)
-        ):
-            return False
-        for child in self.k_rel, self.v_rel:
-            if not fast_path.is_untouched(child, *linears) or child.bias is not None:
-                return False
+        for name, child in ("k_rel", self.k_rel), ("v_rel", self.v_rel):
+            if reason := fast_path.why_called(name, child, *linears):
+                return reason
+            if child.bias is not None:
+                return f"its {name} has a bias"
         device = self.k_rel.weight.device
-        return all(fast_path.is_edge_index(each, device) for each in edge_index_dict.values())
+        for edge_index in edge_index_dict.values():
+            if reason := fast_path.why_unplanned(edge_index, device):
+                return reason
+        return ""
 
     def _attend(self, kqv: Tensor, plan: GraphPlan, edge_types: list[EdgeType]) -> Tensor:
         heads, backend = self.heads, requested_backend(None)

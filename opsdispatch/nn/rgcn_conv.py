@@ -15,6 +15,7 @@ from torch_geometric.typing import Adj
 from opsdispatch._compat.layers import prepare_rgcn_for_scripting
 from opsdispatch._compat.modes import is_scripting, is_tracing
 from opsdispatch.core.arguments import autocast_dtype
+from opsdispatch.dispatch import layer_log
 from opsdispatch.nn import fast_path, relational
 from opsdispatch.plans.checks import check_index, one_segment
 from opsdispatch.plans.graph import GraphPlan, find_plan
@@ -104,9 +105,11 @@ def _forward(
         sources = torch.arange(layer.in_channels_l, device=device)
         targets = targets if isinstance(x, tuple) else sources
     _check(layer, edge_index, edge_type, edge_weight)
-    mean = _is_mean(layer, pyg_class)
-    if mean is None or not _suits(layer, sources, targets, edge_index, edge_type):
-        if mean is not None and _has_features(sources) and not is_tracing():
+    odd_layer = _why_not_sum_or_mean(layer, pyg_class)
+    reason = odd_layer or _why_unsuited(layer, sources, targets, edge_index, edge_type)
+    layer_log.note(layer, reason)
+    if reason:
+        if not odd_layer and _has_features(sources) and not is_tracing():
             argument = "x[0]" if isinstance(x, tuple) else "x"
             relational.require_width(type(layer).__name__, argument, sources, layer.in_channels_l)
         if edge_weight is not None:
@@ -118,6 +121,10 @@ def _forward(
         return result
 
     edges = fast_path.unwrapped(edge_index), fast_path.unwrapped(edge_type)
+    if pyg_class is _PygFastConv:
+        mean = layer.aggr == "mean"
+    else:
+        mean = isinstance(layer.aggr_module, MeanAggregation)
     return _fused(layer, pyg_class, sources, targets, edges, edge_weight, mean)
 
 
@@ -219,37 +226,33 @@ def _check(layer: Any, edge_index: Any, edge_type: Any, edge_weight: Any) -> Non
             )
 
 
-def _is_mean(layer: Any, pyg_class: Any) -> bool | None:
-    """Whether the layer takes the mean or the sum; None if it may do anything else."""
-    if not fast_path.passes_messages_plainly(layer, pyg_class):
-        return None
+def _why_not_sum_or_mean(layer: Any, pyg_class: Any) -> str:
+    if reason := fast_path.why_propagated(layer, pyg_class):
+        return reason
     if pyg_class is _PygFastConv:
-        return layer.aggr == "mean" if layer.aggr in ("add", "sum", "mean") else None
-    if not fast_path.is_untouched(layer.aggr_module, MeanAggregation, SumAggregation):
-        return None
-    return isinstance(layer.aggr_module, MeanAggregation)
+        return "" if layer.aggr in ("add", "sum", "mean") else f"its aggr is {layer.aggr!r}"
+    return fast_path.why_called("aggr", layer.aggr_module, MeanAggregation, SumAggregation)
 
 
-def _suits(layer: Any, sources: Any, targets: Any, edge_index: Any, edge_type: Any) -> bool:
-    """Whether the inputs are of the plain kinds. PyG has its own results or errors for the rest."""
-    if not (
-        fast_path.is_dense(sources)
-        and fast_path.is_dense(targets)
-        and fast_path.is_edge_index(edge_index, sources.device)
-    ):
-        return False
+def _why_unsuited(layer: Any, sources: Any, targets: Any, edge_index: Any, edge_type: Any) -> str:
+    """Why the inputs are not of the plain kinds. PyG has its own results or errors for those."""
+    if not (fast_path.is_dense(sources) and fast_path.is_dense(targets)):
+        return "its x is not a dense tensor"
+    if reason := fast_path.why_unplanned(edge_index, sources.device):
+        return reason
     if sources.is_floating_point():
         has_features = sources.dim() == 2 and targets.is_floating_point()
         plain = has_features and sources.shape[1] == layer.in_channels_l
     else:
         has_ids = sources.dtype in (torch.int64, torch.int32) and sources.dim() == 1
         plain = has_ids and not targets.is_floating_point() and layer.num_blocks is None
-    return (
-        plain
-        and (layer.flow == "source_to_target" or sources is targets)
-        and fast_path.is_integer_tensor(edge_type, 1)
-        and sources.device == edge_type.device
-    )
+    if not plain:
+        return "its x is neither [nodes, in_channels] nor a vector of ids"
+    if layer.flow != "source_to_target" and sources is not targets:
+        return "its flow is target_to_source on a bipartite graph"
+    if not (fast_path.is_integer_tensor(edge_type, 1) and sources.device == edge_type.device):
+        return "its edge_type is not a vector of integers on the device of x"
+    return ""
 
 
 def _has_features(x: Any) -> bool:

@@ -25,7 +25,10 @@ _MAX_SITES = 4096
 _OWN_FRAMES = 4  # at least: a program, two of `Prepared`, and a function. A look at each is slow.
 _PACKAGE = Path(__file__).parents[1]
 _OWN_FOLDERS = [_PACKAGE / name for name in ("core", "plans", "ops", "nn")]
-_LIBRARIES = tuple(f"{path}{os.sep}" for path in (*_OWN_FOLDERS, Path(torch.__file__).parent))
+_LIBRARIES = (
+    *(f"{path}{os.sep}" for path in (*_OWN_FOLDERS, Path(torch.__file__).parent)),
+    str(_PACKAGE / "__init__.py"),
+)
 
 
 def begin_call() -> None:
@@ -103,10 +106,10 @@ def _describe(label: str, record: Sequence[int]) -> str:
 def _complain(message: str, warn: bool, outcome: str) -> None:
     if not warn:
         raise ValueError(message)
-    warnings.warn(f"{message}; {outcome}", RuntimeWarning, stacklevel=_depth_of_user())
+    warnings.warn(f"{message}; {outcome}", RuntimeWarning, stacklevel=depth_of_user())
 
 
-def _depth_of_user() -> int:
+def depth_of_user() -> int:
     """How far above the caller the first frame is that is neither ours nor torch's."""
     frame, depth = sys._getframe(1), 1
     while frame.f_code.co_filename.startswith(_LIBRARIES) and (caller := frame.f_back):
