@@ -29,6 +29,19 @@ in no segment, and the core fills their rows of the output (see `Kernel.fills_le
     `weight` is `[positions, heads]` in `sum_dtype`. The bits are the same on every run. `spoiled`
     is None or a bool for each segment, which marks that row of the output as leftover.
 
+`typed_sum(outs, addends, terms, ptr, index, type_ptr)`
+    That sum for all edge types of a layer, between rows of nodes and rows of the *pairs* of
+    `group_pairs`. `outs[g]` is `addends[g]` plus a sum for each term in the list `terms[g]`, which
+    may be empty. An addend may be None, or the output's own memory. A term is `(inputs, weight,
+    type, first, entries)`, and adds `weight[j] * inputs[index[j] - column]` to row `i`, over the
+    positions `j` of a segment of `ptr`. That is segment `first + i`, with `type_ptr[type]` for
+    `column`. With the flag `to_pairs` it is segment `type_ptr[type] + i`, or none from
+    `type_ptr[type + 1]` on, with `first` for `column`. `weight` is None or `[positions, 1]` in
+    `sum_dtype`. A term has at most `entries` positions, and with the flag `unit` at most one for a
+    row. Widths differ between outputs: `Problem.n` is the largest, `k` divides them all, and there
+    is no row count. The bits are the same on every run. A backend that leaves this out has its
+    `segment_sum` run once for each term.
+
 `gathered_dot(out, left, left_index, right, right_index)`
     `out[j, h]`, in `sum_dtype`, is the dot product of part `h` of `left[left_index[j]]` and of
     `right[right_index[j]]` (`right[j]` if `right_index` is None).
@@ -123,11 +136,16 @@ inverse_degree, counts, types, targets, sources, target_count)`
     through float32. A flag such as `from_float16` gives the dtype of both operands. They may be
     empty, and the `Problem` has no sizes. It spares a program a call into torch.
 
-No request binds these last seven, and a backend that lacks one is served by another.
+`grouped_add(outs, terms, scales)`
+    `outs[g]` is the number `scales[g]` times the sum of the list `terms[g]`, which is not empty.
+    Their shapes are alike within a group, and flags and rounding are as for `convert`.
+    `Problem.segments` counts the terms. It adds up, casts or copies many small weights at once.
+
+No request binds these last eight, and a backend that lacks one is served by another.
 
 A kernel gets these flags only if it lists them in `Kernel.extensions`:
 
-`index32`, for `segment_sum` and `gathered_dot`
+`index32`, for `segment_sum`, `typed_sum` and `gathered_dot`
     The indices are int32. For any other kernel the core widens them.
 
 `spare`, for `segment_matmul` and `segment_sum`
@@ -186,6 +204,8 @@ PRIMITIVES = (
     "coo_to_csr",
     "group_pairs",
     "convert",
+    "typed_sum",
+    "grouped_add",
 )
 SCAN_OPS = ("sum", "prod", "max", "min", "logsumexp")
 FLOAT_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)

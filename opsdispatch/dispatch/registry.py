@@ -21,7 +21,11 @@ from opsdispatch.plugin import API_VERSION, PRIMITIVES, Backend, Device, Kernel,
 Source = tuple[str, Callable[[], object]]
 
 _NAME = re.compile(r"[a-z0-9][a-z0-9_.-]*")
-_STAND_INS = {"grouped_matmul": "segment_matmul", "grouped_outer": "segment_outer"}
+_STAND_INS = {
+    "grouped_matmul": "segment_matmul",
+    "grouped_outer": "segment_outer",
+    "typed_sum": "segment_sum",
+}
 _FAILURES = (Exception, SystemExit)  # some libraries exit when their driver is missing
 _lock = threading.RLock()
 

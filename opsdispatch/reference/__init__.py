@@ -17,6 +17,7 @@ _RUNS: list[Run] = [
     graphs.coo_to_csr,
     graphs.group_pairs,
     products.convert,
+    products.grouped_add,
 ]
 
 
@@ -32,6 +33,7 @@ def opsdispatch_backends() -> list[Backend]:
                 Kernel(op=op, name="torch", build=scans.build, rank=0)
                 for op in ("scan", "linear_scan")
             ]
+            + [Kernel(op="typed_sum", name="torch", build=gather.build_typed_sum, rank=0)]
             + [Kernel(op="check_edges", name="torch", build=graphs.build_check_edges, rank=0)]
             + [Kernel(op="chunk_states", name="torch", build=delta.build_chunk_states, rank=0)],
         )

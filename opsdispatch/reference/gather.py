@@ -1,8 +1,13 @@
 """Sums and dot products of gathered rows."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from opsdispatch.plugin import Device, Problem, Run
 from opsdispatch.reference.products import widened
 
 _CHUNK_ELEMENTS = 1 << 22  # bounds the gathered copy
@@ -40,6 +45,41 @@ def segment_sum(
         else:  # where this one sorts, and `index_add_` races
             sums.index_put_((owners[chunk],), terms, accumulate=True)
     out.copy_(sums)
+
+
+def typed_sum(
+    sum_segments: Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor],
+    to_pairs: bool,
+    outs: Sequence[Tensor],
+    addends: Sequence[Tensor | None],
+    terms: Sequence[Sequence[Any]],
+    ptr: Tensor,
+    index: Tensor,
+    type_ptr: Tensor,
+) -> None:
+    """One `sum_segments(inputs, ptr, index, weight)` for each term. It waits for the device."""
+    firsts = type_ptr.tolist()
+    for out, addend, own in zip(outs, addends, terms, strict=True):
+        total = widened(torch.zeros_like(out) if addend is None else addend.clone())
+        for inputs, weight, kind, first, _ in own:
+            row, column = (firsts[kind], first) if to_pairs else (first, firsts[kind])
+            rows = min(len(out), firsts[kind + 1] - row) if to_pairs else len(out)
+            offsets = ptr[row : row + rows + 1]
+            span = slice(int(offsets[0]), int(offsets[-1]))
+            if span.start < span.stop and out.shape[1]:
+                entries = index[span].long() - column, None if weight is None else weight[span]
+                total[:rows] += sum_segments(inputs, offsets - span.start, *entries)
+        out.copy_(total)
+
+
+def _sum_segments(inputs: Tensor, ptr: Tensor, index: Tensor, weight: Tensor | None) -> Tensor:
+    sums = widened(inputs.new_empty(len(ptr) - 1, inputs.shape[1]))
+    segment_sum(sums, inputs, ptr, index, weight, None)
+    return sums
+
+
+def build_typed_sum(problem: Problem, device: Device) -> Run:
+    return partial(typed_sum, _sum_segments, "to_pairs" in problem.flags)
 
 
 def gathered_dot(

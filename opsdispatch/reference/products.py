@@ -82,3 +82,11 @@ def convert(out: Tensor, values: Tensor, addend: Tensor | None) -> None:
         torch.add(values, addend, out=out)
     else:
         out.copy_(widened(values) + addend)
+
+
+def grouped_add(
+    outs: Sequence[Tensor], terms: Sequence[Sequence[Tensor]], scales: Sequence[float]
+) -> None:
+    for out, (first, *rest), scale in zip(outs, terms, scales, strict=True):
+        total = sum(rest, widened(first))
+        out.copy_(total if scale == 1 else widened(total) * scale)
