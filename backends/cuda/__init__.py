@@ -19,6 +19,7 @@ from opsdispatch.backends.cuda.ops import (
     segment_outer,
     sparse,
     tiling,
+    typed_sum,
 )
 from opsdispatch.backends.cuda.runtime.launches import join
 from opsdispatch.backends.cuda.runtime.probe import probe
@@ -55,7 +56,7 @@ def opsdispatch_backends() -> list[Backend]:
         for name, rank, feature, dtypes in _TIERS
     ]
     kernels += delta.KERNELS + delta_gradients.KERNELS + chunk_states.KERNELS
-    kernels += plans.KERNELS + graphs.KERNELS + convert.KERNELS
+    kernels += plans.KERNELS + graphs.KERNELS + convert.KERNELS + typed_sum.KERNELS
     return [
         Backend(
             name="cuda",

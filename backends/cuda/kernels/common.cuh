@@ -88,3 +88,14 @@ INLINE i64 find_last(i64 count, Predicate holds) {
   }
   return first;
 }
+
+// The entry of a table that has this block. Each entry's `first_block` says where its blocks start.
+template <class Entry>
+INLINE const Entry& owner_of_block(const Entry* table, int count) {
+  int low = 0, high = count;
+  while (high - low > 1) {
+    const int middle = (low + high) / 2;
+    (table[middle].first_block <= blockIdx.x ? low : high) = middle;
+  }
+  return table[low];
+}

@@ -23,9 +23,8 @@ from opsdispatch.backends.cuda.runtime.structs import (
 )
 from opsdispatch.plugin import FLOAT_DTYPES, Device, Kernel, Problem, Run, sum_dtype
 
-_THREADS = 256
-_CHUNK = 64
-_AHEAD, _FLIGHT = 0, 4
+THREADS = 256
+CHUNK = 64
 _MAX_DEPTH = 65535
 
 _SUM = Struct(
@@ -46,11 +45,14 @@ _DOT = Struct(
 _SOURCE = Source("sparse/gather.cu", start_sums=_SUM, finish_sums=_SUM, dot_rows=_DOT)
 
 
+def macros(dtype: torch.dtype, index32: bool) -> dict[str, object]:
+    """Those of `row_sums.cuh`."""
+    index = "int" if index32 else "i64"
+    return {"ELEMENT": ELEMENTS[dtype], "INDEX": index, "THREADS": THREADS, "CHUNK": CHUNK}
+
+
 def variant(dtype: torch.dtype, length: int, index32: bool) -> Variant:
-    types = {"ELEMENT": ELEMENTS[dtype], "INDEX": "int" if index32 else "i64"}
-    return _SOURCE.variant(
-        **types, LENGTH=length, THREADS=_THREADS, CHUNK=_CHUNK, AHEAD=_AHEAD, FLIGHT=_FLIGHT
-    )
+    return _SOURCE.variant(**macros(dtype, index32), LENGTH=length)
 
 
 def _vector_length(problem: Problem) -> int:
@@ -59,7 +61,7 @@ def _vector_length(problem: Problem) -> int:
     return length if problem.n // problem.heads % length == 0 else 1
 
 
-def _team_shift(vectors: int) -> int:
+def team_shift(vectors: int) -> int:
     return (min(max(vectors, 1), WARP_SIZE) - 1).bit_length()
 
 
@@ -69,7 +71,7 @@ def _build_sum(problem: Problem, device: Device) -> Run:
     start, finish = (
         gpu.function(code, f"{name}_sums", overlaps=True) for name in ("start", "finish")
     )
-    shift = _team_shift(width // length)
+    shift = team_shift(width // length)
     depth = min(ceil_div(width // length, 1 << shift), _MAX_DEPTH)
     partial_bytes = width * sum_dtype(problem.dtype).itemsize
 
@@ -84,7 +86,7 @@ def _build_sum(problem: Problem, device: Device) -> Run:
         if length > 1 and is_misaligned(out, inputs):
             return run_on_aligned_copies(run, (out,), inputs, ptr, index, weight, spoiled)
         segments, entries = out.shape[0], (inputs if index is None else index).shape[0]
-        multiples = max(entries - 1, 0) // _CHUNK
+        multiples = max(entries - 1, 0) // CHUNK
         owners = workspace(out, multiples * (8 + partial_bytes), torch.uint8)
         fields = dict(
             out=out,
@@ -103,9 +105,9 @@ def _build_sum(problem: Problem, device: Device) -> Run:
             leftover=problem.leftover,
             skips_spare="spare" in problem.flags,
         )
-        start.launch(ceil_div(multiples + segments, _THREADS >> shift), _THREADS, 0, fields, depth)
+        start.launch(ceil_div(multiples + segments, THREADS >> shift), THREADS, 0, fields, depth)
         if multiples:
-            finish.launch(multiples, _THREADS, 0, fields, depth)
+            finish.launch(multiples, THREADS, 0, fields, depth)
 
     return run
 
@@ -115,7 +117,7 @@ def _build_dot(problem: Problem, device: Device) -> Run:
     kernel = open_gpu(device.index).function(
         variant(problem.dtype, length, "index32" in problem.flags), "dot_rows"
     )
-    shift = _team_shift(width // heads // length)
+    shift = team_shift(width // heads // length)
 
     def run(
         out: Tensor, left: Tensor, left_index: Tensor, right: Tensor, right_index: Tensor | None
@@ -133,7 +135,7 @@ def _build_dot(problem: Problem, device: Device) -> Run:
             heads=heads,
             team_shift=shift,
         )
-        kernel.launch(ceil_div(out.shape[0] * heads, _THREADS >> shift), _THREADS, 0, fields)
+        kernel.launch(ceil_div(out.shape[0] * heads, THREADS >> shift), THREADS, 0, fields)
 
     return run
 

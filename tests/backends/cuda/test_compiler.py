@@ -21,6 +21,7 @@ from opsdispatch.backends.cuda.ops import (
     segment_matmul,
     segment_outer,
     sparse,
+    typed_sum,
 )
 from opsdispatch.backends.cuda.runtime import cache, compiler
 from opsdispatch.backends.cuda.runtime import toolchain as toolchain_module
@@ -65,6 +66,11 @@ def other_variants():
         )
     yield from (convert.variant(*pair) for pair in itertools.pairwise(FLOAT_DTYPES))
     yield convert.variant(torch.bfloat16, torch.float64)
+    for place, dtype in enumerate(FLOAT_DTYPES):
+        yield typed_sum.variant(dtype, place > 0, typed_sum.TABLE_SIZES[place % 2])
+        yield convert.grouped_variant(
+            FLOAT_DTYPES[place - 1], dtype, convert.TABLE_SIZES[place % 2]
+        )
     dtypes = [torch.float32, torch.int64, torch.bfloat16, torch.float64, torch.float16]
     yield from (
         scan.variant(dtype, op, HOPPER)[0] for dtype, op in zip(dtypes, SCAN_OPS, strict=True)

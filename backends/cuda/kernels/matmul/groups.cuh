@@ -9,17 +9,5 @@ struct GroupTable {
   int shift;  // a block takes up to 2^shift rows
   Group groups[MAX_GROUPS];
 
-  // The group that has this block. Each Group's `first_block` says where its blocks start.
-  INLINE const Group& own() const {
-    int low = 0, high = count;
-    while (high - low > 1) {
-      const int middle = (low + high) / 2;
-      if (groups[middle].first_block <= blockIdx.x) {
-        low = middle;
-      } else {
-        high = middle;
-      }
-    }
-    return groups[low];
-  }
+  INLINE const Group& own() const { return owner_of_block(groups, count); }
 };

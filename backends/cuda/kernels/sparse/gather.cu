@@ -1,37 +1,10 @@
-// SpMM and SDDMM: sums and dot products of gathered rows. A team of neighbouring lanes shares each
-// row, a lane taking kLength neighbouring columns.
-#include <cutlass/array.h>
-#include <cutlass/numeric_types.h>
-
-#include "common.cuh"
-
-using T = ELEMENT;
-using Index = INDEX;
-using Sum = cutlass::platform::conditional<sizeof(T) == 8, double, float>::type;
+// SpMM and SDDMM: sums and dot products of gathered rows.
+#include "sparse/row_sums.cuh"
 
 constexpr int kLength = LENGTH;
-constexpr int kThreads = THREADS;
-constexpr int kChunk = CHUNK;  // the most entries that one team adds
-constexpr int kInFlight = FLIGHT;
 
-using Vector = cutlass::AlignedArray<T, kLength>;
-
-struct Sums {
-  Sum values[kLength] = {};
-
-  template <class Values>
-  INLINE void add(const Values& terms, Sum weight = 1) {
-    UNROLL
-    for (int i = 0; i < kLength; ++i) values[i] += weight * Sum(terms[i]);
-  }
-
-  INLINE void round_into(T* to) const {
-    Vector rounded;
-    UNROLL
-    for (int i = 0; i < kLength; ++i) rounded[i] = T(values[i]);
-    *reinterpret_cast<Vector*>(to) = rounded;
-  }
-};
+using Sums = RowSums<kLength>;
+using Vector = Sums::Vector;
 
 // A segment of up to kChunk entries is one team's work. A longer one is cut at the multiples of
 // kChunk: the split that starts at each multiple is one team's work too, and `finish_sums` adds
@@ -63,44 +36,13 @@ struct SumArguments {
   }
   INLINE bool is_spoiled(i64 segment) const { return spoiled && spoiled[segment]; }
 
-  // A few entries' rows and weights. Past the end, the last entry is repeated.
-  struct Entries {
-    Index rows[kInFlight];
-    Sum weights[kInFlight];
-  };
-
-  INLINE Entries fetch(i64 first, i64 end, int step, int head) const {
-    Entries entries;
-    UNROLL
-    for (int i = 0; i < kInFlight; ++i) {
-      const i64 j = min(first + i * step, end - 1);
-      entries.rows[i] = index ? index[j] : j;
-      entries.weights[i] = weight ? weight[j * heads + head] : Sum(1);
-    }
-    return entries;
-  }
-
-  // Entries begin, begin + step, ... below end, a few at a time to keep their loads in flight.
   INLINE Sums add_entries(i64 begin, i64 end, int step, int vector) const {
-    const T* const columns = inputs + vector * kLength;
     const int head = heads > 1 ? vector * kLength / (width / heads) : 0;
     Sums sums;
-    Entries next;
-    if (AHEAD && begin < end) next = fetch(begin, end, step, head);
-    for (i64 first = begin; first < end; first += kInFlight * step) {
-      const Entries entries = AHEAD ? next : fetch(first, end, step, head);
-      Vector terms[kInFlight];
-      UNROLL
-      for (int i = 0; i < kInFlight; ++i) {
-        terms[i] = *reinterpret_cast<const Vector*>(row_of(columns, entries.rows[i], width));
-      }
-      // The next indices travel with these rows, and not after them.
-      if (const i64 later = first + kInFlight * step; AHEAD && later < end) next = fetch(later, end, step, head);
-      UNROLL
-      for (int i = 0; i < kInFlight; ++i) {
-        if (first + i * step < end) sums.add(terms[i], entries.weights[i]);
-      }
-    }
+    sums.add_entries(
+        inputs + vector * kLength, width, begin, end, step,
+        [&](i64 j) { return index ? index[j] : Index(j); },
+        [&](i64 j) { return weight ? weight[j * heads + head] : Sum(1); });
     return sums;
   }
 
