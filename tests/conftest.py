@@ -12,6 +12,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from opsdispatch.core import prepared
 from opsdispatch.dispatch import explanation
 from opsdispatch.plans import bounds
 
@@ -37,6 +38,8 @@ def _isolated(monkeypatch):
     """Gives each test the default settings and a seed, and keeps its faults from the next test."""
     monkeypatch.delenv("OPSDISPATCH_BACKEND", raising=False)
     monkeypatch.delenv("OPSDISPATCH_BOUNDS_CHECK", raising=False)
+    # Most tests make each call once, and would otherwise seldom run a program.
+    monkeypatch.setattr(prepared, "_HITS_FOR_A_RECORDING", 0)
     torch.manual_seed(0)
     yield
     if bounds._mailbox is not None:

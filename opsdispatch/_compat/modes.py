@@ -168,6 +168,17 @@ _active_ddp = find(
 )
 
 
+_graph_task = find(
+    "torch._C:_current_graph_task_id",
+    "DistributedDataParallel needs find_unused_parameters for unused outputs in a checkpoint",
+    lambda: -1,
+)
+
+
+def is_in_backward_pass() -> bool:
+    return bool(_graph_task() >= 0)
+
+
 def ddp_expects_every_parameter() -> bool:
     """Whether this is the forward pass of a DDP module that does not look for unused ones."""
     module = _active_ddp()

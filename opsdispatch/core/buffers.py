@@ -167,6 +167,11 @@ class Buffer:
         self._require_no_gradient()
         return self._view("[0]", self.shape[1:], self.strides[1:])
 
+    def overwritten(self) -> "Buffer":
+        """The same memory as a new value, for a kernel that works in place."""
+        assert not self.base.is_operand
+        return self._view("", self.shape, self.strides)
+
     def to(self, dtype: torch.dtype) -> "Buffer":
         if dtype == self.dtype:
             return self

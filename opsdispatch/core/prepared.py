@@ -5,7 +5,8 @@ guards, allocates and launches. With gradients it is one autograd node, whose ba
 prepared function too.
 """
 
-from collections.abc import Callable, Hashable
+import operator
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 from opsdispatch._compat import modes
 from opsdispatch._compat.autograd import Function as AutogradFunction
 from opsdispatch.core import flops, settings
+from opsdispatch.core.buffers import Buffer
 from opsdispatch.core.program import MISS, Function, Program
 from opsdispatch.core.recording import Recording
 from opsdispatch.core.saved import forms, require_unchanged
@@ -26,7 +28,21 @@ Options = tuple[Hashable, ...]
 _MAX_VARIANTS = 256  # for one key; the oldest goes first
 _PLAIN = (Tensor, torch.nn.Parameter)
 
+# Recording costs as much as many calls, so calls of ever new kinds must not each be recorded.
+_HITS_FOR_A_RECORDING = 64
+_FREE_RECORDINGS = 16  # in a row
+_SIGHTINGS = 4  # after those, a kind is recorded once it has come so often
+
 _variants = selector.Memo()
+_sightings = selector.Memo()
+_adoptions = selector.Memo()
+
+
+def picker(places: Sequence[int]) -> Callable[[Any], Any]:
+    """A quick way to take those entries of a sequence, as a sequence however few they are."""
+    if len(places) > 1:
+        return operator.itemgetter(*places)
+    return operator.itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
 
 
 class _Route:
@@ -34,7 +50,6 @@ class _Route:
 
     WATCHED = "a mode of torch's sees each operator"
     DIRECT = "the caller has seen to autograd, and knows that the operands are plain"
-    ADOPTING = "it only finds the variant"
 
 
 class Prepared:
@@ -43,11 +58,17 @@ class Prepared:
     An operand is a tensor, None, or an integer that may change from call to call. The function may
     check them as it likes, call primitives, and use what a `Buffer` has. If it does anything else,
     or a compiler or a transform is following, it runs on the real tensors.
+
+    `unrecorded` does the same on real tensors without gradients. It takes the calls of a kind that
+    is too rare to be worth a program.
     """
 
-    def __init__(self, name: str, function: Callable[..., Any]) -> None:
-        self.name, self.function = name, function
+    def __init__(
+        self, name: str, function: Callable[..., Any], unrecorded: Callable[..., Any] | None = None
+    ) -> None:
+        self.name, self.function, self._unrecorded = name, function, unrecorded
         """`name` is for profiles and errors."""
+        self._credit = _FREE_RECORDINGS * _HITS_FOR_A_RECORDING
 
     def __call__(self, options: Options, operands: list[Any]) -> Any:
         """The list is emptied."""
@@ -65,13 +86,32 @@ class Prepared:
         """Runs the kernels on plain tensors, unseen by autograd and by torch's modes."""
         return self._run(options, operands, False, _Route.DIRECT)
 
-    def adopt(self, out: Tensor, options: Options, operands: list[Any]) -> Tensor:
-        """Gives `out`, which was computed elsewhere, the autograd node that this call would make.
+    def adopt(self, made: Sequence[Tensor], options: Options, operands: list[Any]) -> Tensor:
+        """Gives `made[0]` the autograd node that this call would make, and returns it.
 
-        The operands must be plain, and the function must keep nothing else for its backward pass.
+        `made` is the list that the function returns, but was computed elsewhere, from the same
+        plain operands. It and they must hold all that the backward pass keeps, and the function
+        must take the same steps for all operands that have the same options.
         """
-        variant = self._run(options, operands, True, _Route.ADOPTING)
-        return out if variant.tape is None else _Node.apply(variant, (out,), *operands)[0]
+        needs = tuple([type(each) in _PLAIN and each.requires_grad for each in operands])
+        if not any(needs):
+            return made[0]
+        key = self, options, needs
+        if (adoption := _adoptions.get(key)) is None:
+            _adoptions.keep(key, adoption := _Adoption(self, options, operands))
+        out: Tensor = _Node.apply(adoption, [*made, *operands], *adoption.inputs(operands))[0]
+        return out
+
+    def _is_worth_recording(self, key: Hashable, operands: list[Any]) -> bool:
+        self._credit = min(self._credit, _FREE_RECORDINGS * _HITS_FOR_A_RECORDING)
+        if self._credit >= _HITS_FOR_A_RECORDING:
+            self._credit -= _HITS_FOR_A_RECORDING
+            return True
+        kind = hash((key, *[each.shape[1:] for each in operands if type(each) in _PLAIN]))
+        count = _sightings.pop(kind, 0) + 1
+        if count < _SIGHTINGS:
+            _sightings.keep(kind, count)
+        return bool(count >= _SIGHTINGS)
 
     def _run(
         self, options: Options, operands: list[Any], with_grad: bool, route: str | None
@@ -83,14 +123,19 @@ class Prepared:
         known: tuple[Variant, ...] = _variants.get(key, ())
         for variant in known:
             if (results := variant.run(operands)) is not MISS:
+                self._credit += 1
                 return results
         if route != _Route.DIRECT and not all(map(_is_operand, operands)):
             return self.function(*options, *operands)
         with_grad = with_grad and not torch.is_inference_mode_enabled()
-        # A call that adopts never runs, so it too selects no kernels.
-        recording = Recording(operands, with_grad, route in (_Route.WATCHED, _Route.ADOPTING))
+        is_watched = route == _Route.WATCHED
+        if self._unrecorded is not None and not is_watched:
+            has_node = with_grad and any(getattr(each, "requires_grad", False) for each in operands)
+            if not (has_node or self._is_worth_recording(key, operands)):
+                return self._unrecorded(*options, *operands)
+        recording = Recording(operands, with_grad, is_watched)
         try:
-            variant = Variant(self, options, recording, route == _Route.ADOPTING)
+            variant = Variant(self, options, recording)
         finally:
             recording.examples.clear()  # it is in a cycle, which would keep them alive for a while
         _variants.keep(key, (variant, *known[: _MAX_VARIANTS - 1]))
@@ -106,9 +151,7 @@ def _is_operand(value: object) -> bool:
 class Variant:
     """A function's program for one kind of operands, and its backward pass if it has one."""
 
-    def __init__(
-        self, prepared: Prepared, options: Options, recording: Recording, adopts: bool
-    ) -> None:
+    def __init__(self, prepared: Prepared, options: Options, recording: Recording) -> None:
         self.name, function = prepared.name, prepared.function
         self.tape: Tape | None = None
         then: Function | None = None
@@ -123,23 +166,49 @@ class Variant:
                 self.tape = Tape(recording, results)
                 self.backward = Prepared(f"{self.name} backward", self.tape.backward)
                 results, then = self.tape.take_results(), self._with_node
-        self.program = Program(self.name, recording, results, (lambda _: self) if adopts else then)
+        self.program = Program(self.name, recording, results, then)
         self.run = self.program.run
 
     def _with_node(self, operands: list[Any]) -> Any:
         assert self.tape is not None
-        return self.tape.unpack(_Node.apply(self, None, *operands))
+        return self.tape.unpack(_Node.apply(self, operands, *operands))
+
+    def forward(self, operands: list[Any]) -> Any:
+        """The node's outputs, the kept tensors and the kept sizes."""
+        return self.program.unguarded(list(operands))
+
+    def inputs(self, by_operand: list[Any]) -> Any:
+        """Those entries that belong to the node's inputs."""
+        return by_operand
+
+
+class _Adoption:
+    """As a `Variant`, for results that exist already. It selects no kernels and has no guards."""
+
+    def __init__(self, prepared: Prepared, options: Options, operands: list[Any]) -> None:
+        recording = Recording(operands, True, True)  # taping, and with no kernels
+        recording.examples.clear()
+        with recording.active():
+            made = prepared.function(*options, *recording.operands)
+        self.name, self.tape = prepared.name, Tape(recording, made[0])
+        self.backward = Prepared(f"{self.name} backward", self.tape.backward, self.tape.backward)
+        places = {id(each): place for place, each in enumerate([*made, *recording.operands])}
+        self._outputs, self._tensors, self._sizes = (
+            picker([places[id(each)] for each in kind]) for kind in self.tape.take_results()
+        )
+        needs = (type(each) is Buffer and each.requires_grad for each in recording.operands)
+        self.inputs = picker([place for place, is_needed in enumerate(needs) if is_needed])
+
+    def forward(self, values: list[Any]) -> Any:
+        return tuple(self._outputs(values)), self._tensors(values), self._sizes(values)
 
 
 class _Node(AutogradFunction):
     """Its outputs are the function's, and then the kept values that have gradients of their own."""
 
     @staticmethod
-    def forward(ctx: Any, variant: Any, outputs: tuple[Tensor] | None, *operands: Any) -> Any:
-        if outputs is None:
-            outputs, saved, ctx.sizes = variant.program.unguarded(list(operands))
-        else:
-            saved, ctx.sizes = variant.tape.kept_operands(operands)
+    def forward(ctx: Any, variant: Any, values: list[Any], *inputs: Any) -> Any:
+        outputs, saved, ctx.sizes = variant.forward(values)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*saved)
         ctx.variant, ctx.forms = variant, forms(saved)
@@ -152,7 +221,7 @@ class _Node(AutogradFunction):
         require_unchanged(variant.name, operands[len(grads) :], ctx.forms)
         operands += ctx.sizes
         if torch.is_grad_enabled() or not variant.tape.is_recordable:
-            return None, None, *variant.tape.backward(*operands)
+            return None, None, *variant.inputs(variant.tape.backward(*operands))
         if not torch.compiler.is_compiling():
             ctx.maybe_clear_saved_tensors()  # so that the program can free each after its last use
-        return None, None, *variant.backward((), operands)
+        return None, None, *variant.inputs(variant.backward((), operands))

@@ -6,7 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opsdispatch._compat.modes import ddp_expects_every_parameter, needs_operators
+from opsdispatch._compat.modes import (
+    ddp_expects_every_parameter,
+    is_in_backward_pass,
+    needs_operators,
+)
 
 
 class _Tie(torch.autograd.Function):
@@ -22,9 +26,20 @@ class _Tie(torch.autograd.Function):
         return grads
 
 
+class _LastForward:
+    is_in_ddp = False
+    """A reentrant checkpoint repeats a forward pass within the backward pass, outside DDP's."""
+
+
 def tied_for_ddp(outputs: Sequence[Tensor]) -> list[Tensor]:
     """The same values, whose parameters are all reached if DDP would otherwise wait for some."""
-    if needs_operators() or not ddp_expects_every_parameter():
+    if needs_operators():
+        return list(outputs)
+    if not is_in_backward_pass():
+        _LastForward.is_in_ddp = is_in_ddp = ddp_expects_every_parameter()
+    else:
+        is_in_ddp = _LastForward.is_in_ddp
+    if not (is_in_ddp and torch.is_grad_enabled()):
         return list(outputs)
     tied = iter(_Tie.apply(*(each for each in outputs if each.requires_grad)))
     return [next(tied) if each.requires_grad else each for each in outputs]

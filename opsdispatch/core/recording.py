@@ -10,7 +10,7 @@ from torch import Tensor
 
 from opsdispatch.core.buffers import Buffer
 from opsdispatch.core.sizes import Size
-from opsdispatch.dispatch import Choice, select
+from opsdispatch.dispatch import Choice, explanation, select
 from opsdispatch.dispatch.request import AUTO
 from opsdispatch.plugin import Join
 
@@ -32,6 +32,7 @@ class Application(NamedTuple):
     derivatives: Any
     args: tuple[Any, ...]
     outputs: tuple[Buffer, ...]
+    takes_list: bool
 
 
 class _Linear:
@@ -118,10 +119,16 @@ class Recording:
         self.steps.insert(0, Step(function, args, number))
         return number
 
-    def note(self, derivatives: Any, args: Sequence[Any], outputs: Sequence[Buffer]) -> None:
+    def note(
+        self,
+        derivatives: Any,
+        args: Sequence[Any],
+        outputs: Sequence[Buffer],
+        takes_list: bool = False,
+    ) -> None:
         """Puts a differentiable use on the tape, if any of its arguments needs a gradient."""
         if self.is_taping and any(type(each) is Buffer and each.requires_grad for each in args):
-            self.tape.append(Application(derivatives, tuple(args), tuple(outputs)))
+            self.tape.append(Application(derivatives, tuple(args), tuple(outputs), takes_list))
             for each in outputs:
                 each.requires_grad = True
 
@@ -166,16 +173,28 @@ def current() -> Recording:
 
 def show(choice: Choice) -> Choice:
     """Has `explain` list the choice whenever the program runs."""
-    current().choices.append(choice)
+    if _state.recording is None:
+        explanation.record(choice)
+    else:
+        _state.recording.choices.append(choice)
     return choice
 
 
 def launch(choice: Choice, *args: Any) -> None:
-    """Adds a call of the chosen kernel to the program."""
+    """Adds a call of the chosen kernel to the program. Outside a recording, it makes the call."""
+    if _state.recording is None:
+        return choice.run(*args)
     join = None if choice.join is None else (choice.join, choice.device_index)
-    current().steps.append(Step(choice.run, args, join=join))
+    _state.recording.steps.append(Step(choice.run, args, join=join))
+
+
+def compute(results: Any, function: Callable[..., Any], *args: Any) -> Any:
+    """Likewise `Recording.compute`."""
+    if _state.recording is None:
+        return function(*args)
+    return _state.recording.compute(results, function, *args)
 
 
 def on_tensors(function: Callable[..., object], *args: Any) -> None:
     """Adds a call of a function that gets the real tensors, and may write to them."""
-    current().steps.append(Step(function, args))
+    compute(None, function, *args)

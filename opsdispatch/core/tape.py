@@ -20,6 +20,12 @@ class _Kept(NamedTuple):
         return value.unsqueeze(0) if self.is_unsqueezed else value
 
 
+def _restored(arg: Any, kept: tuple[Sequence[Any], Sequence[Any]]) -> Any:
+    if type(arg) is list:
+        return [_restored(each, kept) for each in arg]
+    return arg.among(kept) if type(arg) is _Kept else arg
+
+
 class _Entry(NamedTuple):
     derivatives: Any
     args: tuple[Any, ...]
@@ -27,6 +33,7 @@ class _Entry(NamedTuple):
     inputs: tuple[int, ...]
     """The number of each argument that needs a gradient, and -1 for the others."""
     outputs: tuple[int, ...]
+    takes_list: bool
 
 
 class Tape:
@@ -45,6 +52,8 @@ class Tape:
         places: dict[int, _Kept] = {}
 
         def kept(arg: Any) -> Any:
+            if type(arg) is list:
+                return list(map(kept, arg))
             if not isinstance(arg, (Buffer, Size)):
                 return arg
             if type(arg) is Buffer and arg.squeezed is not None:  # the view need not be made
@@ -56,7 +65,7 @@ class Tape:
             return places[id(arg)]
 
         self._entries = []
-        for derivatives, args, outputs in reversed(recording.tape):
+        for derivatives, args, outputs, takes_list in reversed(recording.tape):
             needs = tuple(type(arg) is Buffer and arg.requires_grad for arg in args)
             unused = set(derivatives.unused(needs))
             self._entries.append(
@@ -65,6 +74,7 @@ class Tape:
                     tuple(None if place in unused else kept(arg) for place, arg in enumerate(args)),
                     tuple(numbers[id(a)] if n else -1 for a, n in zip(args, needs, strict=True)),
                     tuple(numbers[id(each)] for each in outputs),
+                    takes_list,
                 )
             )
         self.is_recordable = all(entry.derivatives.is_recordable for entry in self._entries)
@@ -75,7 +85,6 @@ class Tape:
         outputs += [t for t in tensors if t.requires_grad and not t.is_operand and t not in outputs]
         self._outputs = [numbers.get(id(each), -1) for each in outputs]
         self._tensors = len(tensors)
-        self._sources = [[numbers.get(id(each), -1) for each in kind] for kind in (tensors, sizes)]
         self._results: Any = tuple(outputs), tuple(tensors), tuple(sizes)
 
     def take_results(self) -> Any:
@@ -86,10 +95,6 @@ class Tape:
     def unpack(self, outputs: Sequence[Any]) -> Any:
         """The function's results, given the node's outputs."""
         return outputs[0] if self._structure is None else self._structure(outputs[: self._count])
-
-    def kept_operands(self, operands: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        tensors, sizes = self._sources
-        return [operands[place] for place in tensors], [operands[place] for place in sizes]
 
     def backward(self, *given: Any) -> list[Any]:
         """The operands' gradients, given the outputs', then the kept tensors and sizes."""
@@ -103,7 +108,7 @@ class Tape:
             upstream = [grads[number] for number in entry.outputs]
             if all(grad is None for grad in upstream):
                 continue
-            args = [a.among(kept) if type(a) is _Kept else a for a in entry.args]
+            args = [_restored(arg, kept) for arg in entry.args]
             for needs in self._rounds(entry):
                 found = entry.derivatives.backward(args, needs, *upstream)
                 for number, is_needed, grad in zip(entry.inputs, needs, found, strict=False):
@@ -117,6 +122,6 @@ class Tape:
         Such rows can then be freed, once the weights have their gradient, before theirs is made.
         """
         needs = tuple(number >= 0 for number in entry.inputs)
-        if entry.inputs[0] >= self._operands and any(needs[1:]):
+        if entry.inputs[0] >= self._operands and any(needs[1:]) and not entry.takes_list:
             return [(False, *needs[1:]), (True, *[False] * (len(needs) - 1))]
         return [needs]

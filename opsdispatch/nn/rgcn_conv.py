@@ -145,7 +145,7 @@ def _fused(
     row_0, row_1 = counts[::-1] if is_reversed else counts
     spans = 0, row_0, 0, row_1
     dtype = (sources if has_features else weight).dtype
-    graph = Graph(layer.num_relations, *counts, spans, is_reversed, sum_dtype(dtype))
+    graph = Graph(int(layer.num_relations), *counts, spans, is_reversed, sum_dtype(dtype))
     plan = find_plan(name, [edges[0]], edges[1], graph, relational.needs_transpose(sources))
 
     if has_features and dtype != torch.float64:
@@ -160,7 +160,9 @@ def _fused(
     else:
         own: tuple[Tensor | None, Tensor | None] = None, None
         if root is not None and targets.dim() == 2:
-            own, root, bias = (root, bias), None, None
+            # A bias of another dtype is added apart, where PyG promotes the sum.
+            is_alike = bias is None or bias.dtype == root.dtype
+            own, root, bias = ((root, bias), None, None) if is_alike else ((root, None), None, bias)
             dtype = dtype if own[1] is None else torch.promote_types(dtype, own[1].dtype)
         features = sources, None if targets is sources else targets
         out = relational.convolve(name, plan, features, (weight, *own), edge_weight, mean, dtype)

@@ -54,6 +54,12 @@ def launch_checked(choice: Choice, label: str, *args: Any, follows_check: bool =
         recording.on_tensors(check_now, choice.run, label, follows_check, *args)
 
 
+def prepare_for_capture(like: Tensor) -> None:
+    """For eager code that waits for its faults. A capture of it could not pin the mailbox."""
+    if _mailbox is None and like.is_cuda:
+        _open_mailbox()
+
+
 def check_now(run: Callable[..., None], label: str, follows_check: bool, *args: Any) -> None:
     """Calls `run(*args, fault, site)`, and waits for the device to learn what it found."""
     if not follows_check:

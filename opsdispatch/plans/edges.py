@@ -9,6 +9,7 @@ from torch import Tensor
 
 from opsdispatch._compat.autograd import register_pytree
 from opsdispatch._compat.modes import has_values, is_traced, is_tracing, may_be_recomputed
+from opsdispatch._compat.tensors import current_stream
 from opsdispatch.core.arguments import integer_tensor, integer_vector
 from opsdispatch.core.settings import bounds_mode
 from opsdispatch.plans.bounds import begin_call
@@ -126,13 +127,22 @@ class Edges:
         return self._kept == self._sources.shape[0]
 
     def _view(self, name: Hashable, build: Callable[[], Any]) -> Any:
+        """`build()`, which is kept for later calls on the same stream."""
         if name in self._views:
             return self._views[name]
+        like = self._sources
+        if is_eager := has_values(like) and not (self._is_captured or is_capturing(like)):
+            # Another stream could read it before it is whole.
+            key = name, current_stream(like.device.index) if like.is_cuda else None
+        else:  # a capture starts by waiting for every stream
+            key = name, _ANY_STREAM
+        if key in self._views:
+            return self._views[key]
         with fit_for_training():
             view = build()
-        # What a tracer or a CUDA graph makes belongs to it, and has no values yet.
-        if has_values(self._sources) and is_capturing(self._sources) == self._is_captured:
-            self._views[name] = view
+        if is_eager:  # what a tracer or a CUDA graph makes belongs to it, and has no values yet
+            self._views[key] = view
+            self._views.setdefault((name, _ANY_STREAM), view)
         return view
 
     def _bad_edges(self) -> Tensor:
@@ -151,6 +161,7 @@ class Edges:
         return csc
 
 
+_ANY_STREAM = -1
 _RAISE_AT_ONCE = {False: ("raise", "strict"), True: ("strict",)}  # by whether it is on a GPU
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from opsdispatch._compat.autograd import new_dynamic_size
-from opsdispatch._compat.modes import has_values, is_eager, is_traced
+from opsdispatch._compat.modes import has_values, is_eager, is_plain, is_traced
 from opsdispatch.core.operator import Operator
 from opsdispatch.core.settings import bounds_mode
 from opsdispatch.plans import bounds, cache
@@ -153,7 +153,8 @@ def find_plan(
     unless a CUDA graph is being captured. `with_transpose` says that `by_source` will be needed.
     """
     bounds.begin_call()
-    if has_values(edge_indices[0]):
+    tensors = edge_indices if edge_type is None else [*edge_indices, edge_type]
+    if has_values(tensors[0]) and all(map(is_plain, tensors)):
         return current_plan(layer, edge_indices, edge_type, graph)
     # The compiler merges equal operators, and would then lose the sizes that the second one made.
     # It leaves `empty` alone.
@@ -174,6 +175,7 @@ def current_plan(
         label = _label(layer, len(edge_indices), edge_type)
         _, edges, counts = sort_into_pairs(edge_indices, edge_type, graph, label)
         return GraphPlan(edges.with_room(counts, graph.targets), graph.sources, counts)
+    bounds.prepare_for_capture(tensors[0])
     key = graph, *[each.shape[1] for each in edge_indices]
     if kept := cast(tuple[Copy, GraphPlan] | None, cache.find(tensors, key)):
         if not has_changed(kept[0], edge_indices, edge_type, graph):

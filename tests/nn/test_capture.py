@@ -242,3 +242,24 @@ def test_warn_leaves_a_bad_edge_out_of_a_replay(cuda, monkeypatch, kind):
     assert_close(results, expected_without_an_edge(theirs, good))
     with pytest.warns(RuntimeWarning, match=BAD_EDGE):
         ours(*good)
+
+
+@pytest.mark.gpu
+def test_the_first_capture_of_a_process(run_python):
+    run_python(
+        """
+        import torch
+        from opsdispatch.nn import RGCNConv
+
+        conv = RGCNConv(16, 16, 4).double().cuda()
+        x = torch.randn(16, 16, dtype=torch.float64, device="cuda")
+        edges = torch.randint(16, (2, 48), device="cuda"), torch.randint(4, (48,), device="cuda")
+        graph = torch.cuda.CUDAGraph()
+        with torch.no_grad():
+            expected = conv(x, *edges)
+            with torch.cuda.graph(graph):
+                out = conv(x, *edges)
+        graph.replay()
+        torch.testing.assert_close(out, expected)
+        """
+    )

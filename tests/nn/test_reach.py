@@ -140,3 +140,26 @@ def test_ddp_with_a_loss_on_one_output(device, twins, hetero, kind, setting):
         assert_close([each.grad for each in ours.parameters()], expected)
     with torch.no_grad():
         assert_close(shared(*inputs), theirs(*inputs))
+
+
+class Checkpointed(OneOutput):
+    def forward(self, x_dict):
+        def block(*xs):
+            return self.layer(dict(zip(x_dict, xs, strict=True)))["author"]
+
+        xs = [self.before[key](x) for key, x in x_dict.items()]
+        return torch.utils.checkpoint.checkpoint(block, *xs, use_reentrant=True)
+
+
+@pytest.mark.usefixtures("process_group")
+def test_ddp_with_an_output_that_a_reentrant_checkpoint_drops(twins, hetero):
+    x_dict, _ = hetero()
+    model = Checkpointed(twins("HeteroDictLinear", 16, 8, list(x_dict))[0])
+    shared = DistributedDataParallel(model)
+    for _ in range(3):
+        model.zero_grad()
+        shared(x_dict).sum().backward()
+        assert all(each.grad is not None for each in model.parameters())
+    alone = Checkpointed(twins("HeteroDictLinear", 16, 8, list(x_dict))[0])
+    alone(x_dict).sum().backward()
+    assert alone.layer.lins["paper"].weight.grad is None

@@ -1,5 +1,6 @@
 """`RGCNConv` and `FastRGCNConv` against PyG's, for each option and kind of input."""
 
+import numpy as np
 import pytest
 import torch
 import torch_geometric
@@ -314,3 +315,22 @@ def test_the_roots_gradient_keeps_no_unused_memory(device, twins, graph, bases):
     layer.weight.requires_grad_(bases is not None)
     layer(*graph(device)).sum().backward()
     assert layer.root.grad.untyped_storage().nbytes() == layer.root.nbytes
+
+
+@pytest.mark.parametrize("kind", [np.int64, torch.tensor])
+def test_a_count_of_relations_that_is_no_int(device, twins, graph, assert_same, kind):
+    assert_same(*twins("RGCNConv", 16, 16, kind(4), device=device), *graph(device))
+
+
+def test_a_bias_that_is_wider_than_the_weights(device, twins, graph):
+    layers = [each.bfloat16() for each in twins("RGCNConv", 16, 16, 4, device=device)]
+    x, *edges = graph(device)
+    for layer in layers:
+        layer.bias.data = layer.bias.data.float()
+    assert_close(*(layer(x.bfloat16(), *edges) for layer in layers), rtol=0.05, atol=0.1)
+
+
+def test_edge_types_whose_memory_is_not_their_values(device, twins, graph, assert_same):
+    x, edge_index, edge_type = graph(device)
+    negated = torch._neg_view(-edge_type)
+    assert_same(*twins("RGCNConv", 16, 16, 4, device=device), x, edge_index, negated)

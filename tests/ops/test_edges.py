@@ -407,3 +407,20 @@ def test_plan_is_freed_without_the_garbage_collector(graph):
 def test_wrong_arguments_are_named(graph, call, error, message):
     with pytest.raises(error, match=message):
         call(graph(planned=True))
+
+
+@pytest.mark.gpu
+def test_a_view_that_one_capture_made_is_not_used_by_another(cuda):
+    x = torch.randn(6, 8, dtype=torch.float64, device=cuda)
+    index = torch.randint(6, (2, 20), device=cuda)
+    expected = edge_sum(x, index, reduce="mean")
+    building, unused, using = (torch.cuda.CUDAGraph() for _ in range(3))
+    with torch.cuda.graph(building):
+        edges = Edges(index, (6, 6))
+    with torch.cuda.graph(unused):
+        edge_sum(x, edges, reduce="mean")
+    with torch.cuda.graph(using):
+        out = edge_sum(x, edges, reduce="mean")
+    building.replay()
+    using.replay()
+    assert_close(out, expected)

@@ -14,7 +14,7 @@ from opsdispatch.core import arguments
 from opsdispatch.core.buffers import Buffer
 from opsdispatch.core.operator import Args, Needs, add_terms
 from opsdispatch.core.primitive import Primitive
-from opsdispatch.core.recording import launch, show
+from opsdispatch.core.recording import compute, launch, show
 from opsdispatch.core.settings import precision_flags
 from opsdispatch.dispatch import Choice, select
 from opsdispatch.dispatch.registry import once_for_each_group
@@ -110,17 +110,27 @@ def _run_product(operands: Tensors, groups: int, backend: str) -> list[Tensor]:
         ]
         addends = [biases[group].contiguous() for group in members] if biases else None
         choice = _choose(backend, "grouped_matmul", lefts, rights, *flags, *["bias"] * bool(biases))
+        targets = [outs[group] for group in members]
         if choice.run is not once_for_each_group:
             show(choice)
-            targets = [outs[group] for group in members]
             if sum(each.numel() for each in targets):
                 launch(choice, targets, lefts, rights, addends)
             continue
-        for group in members:
-            other, bias = others[group].unsqueeze(0), biases[group].unsqueeze(0) if biases else None
-            plan = _whole(inputs[group]), None
-            outs[group] = ragged.product(inputs[group], other, bias, *plan, backend)
+        found = compute(targets, _product_of_each, lefts, rights, addends, backend)
+        for group, out in zip(members, found, strict=True):
+            outs[group] = out
     return outs
+
+
+def _product_of_each(
+    inputs: Tensors, others: Tensors, biases: Tensors | None, backend: str
+) -> list[Tensor]:
+    """One step, or the program would depend on each group's own choice of kernel."""
+    rows = [None] * len(inputs) if biases is None else [bias[None] for bias in biases]
+    return [
+        ragged.product.directly(x, other[None], bias, _whole(x), None, backend)
+        for x, other, bias in zip(inputs, others, rows, strict=True)
+    ]
 
 
 def _outer_shapes(operands: Tensors, groups: int, with_sums: bool, backend: str) -> list[Tensor]:
@@ -139,12 +149,16 @@ def _run_outer(operands: Tensors, groups: int, with_sums: bool, backend: str) ->
         if sum(each.numel() for each in results):
             launch(choice, outs, sums or None, inputs, grads)
         return results
-    for group, (left, right) in enumerate(zip(inputs, grads, strict=True)):
-        out, total = ragged.outer(left, right, _whole(left), None, with_sums, backend)
-        outs[group] = out.squeeze(0)
-        if with_sums:
-            sums[group] = total.squeeze(0)
-    return [*outs, *sums]
+    found: list[Tensor] = compute(results, _outer_of_each, inputs, grads, with_sums, backend)
+    return found
+
+
+def _outer_of_each(inputs: Tensors, grads: Tensors, with_sums: bool, backend: str) -> list[Tensor]:
+    found = [
+        ragged.outer.directly(left, right, _whole(left), None, with_sums, backend)
+        for left, right in zip(inputs, grads, strict=True)
+    ]
+    return [each[kind][0] for kind in range(1 + with_sums) for each in found]
 
 
 def _is_old_batched(operand: object) -> bool:

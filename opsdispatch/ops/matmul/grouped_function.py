@@ -49,11 +49,11 @@ def grouped_matmul(
     if (dtype := arguments.autocast_dtype(inputs[0])) is not None:
         operands = [arguments.autocast(operand, dtype) for operand in operands]
     groups = len(inputs)
-    if modes.is_traced() or not (
-        torch.is_grad_enabled() and any(x.requires_grad for x in operands)
-    ):
+    if modes.is_traced():
         return grouped_product(operands, groups, request)
-    return tied_for_ddp(_with_a_node_each(operands, groups, request))
+    has_nodes = torch.is_grad_enabled() and any(x.requires_grad for x in operands)
+    multiply = _with_a_node_each if has_nodes else grouped_product
+    return tied_for_ddp(multiply(operands, groups, request))
 
 
 def _with_a_node_each(operands: list[Tensor], groups: int, backend: str) -> list[Tensor]:
@@ -62,14 +62,14 @@ def _with_a_node_each(operands: list[Tensor], groups: int, backend: str) -> list
     own = [operands[group::groups] for group in range(groups)]
     if modes.needs_operators() or not all(map(modes.is_plain, operands)):
         check_groups(operands, groups)
-        return [_one_group(backend, *each) for each in own]
+        return [_one_group(backend, *each)[0] for each in own]
     with torch.no_grad():
         outs = grouped_product(operands, groups, backend)
-    return [_ONE_GROUP.adopt(out, (backend,), each) for out, each in zip(outs, own, strict=True)]
+    return [_ONE_GROUP.adopt([out], (backend,), each) for out, each in zip(outs, own, strict=True)]
 
 
-def _one_group(backend: str, *operands: Tensor) -> Tensor:
-    return grouped_product(operands, 1, backend)[0]
+def _one_group(backend: str, *operands: Tensor) -> list[Tensor]:
+    return grouped_product(operands, 1, backend)
 
 
 _ONE_GROUP = Prepared("grouped_product", _one_group)
