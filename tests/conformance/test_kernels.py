@@ -54,7 +54,7 @@ def test_native_kernels_are_among_the_targets(op, any_device):
     found = {each.backend for each in TARGETS if (each.op, each.torch_device) == (op, any_device)}
     if op == "gated_delta_gradients":  # it is optional
         assert ("cuda" in found) == (any_device.type == "cuda")
-    elif op == "convert" and any_device.type == "cpu":  # the reference is one call of torch's
+    elif op in ("convert", "typed_sum", "grouped_add") and any_device.type == "cpu":
         assert "reference" in found
     else:
         assert found >= {"reference", any_device.type}

@@ -1,6 +1,6 @@
 """Runs a kernel the way the core does, if its backend joins launches."""
 
-import itertools
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
@@ -14,14 +14,13 @@ def through_a_program(run: Run, join: Join) -> Run:
     """`run`, recorded on stand-ins for its arguments and then replayed on the real ones."""
 
     def replay(*args: Any) -> None:
-        lists = (each if isinstance(each, (list, tuple)) else [each] for each in args)
-        operands = [each for each in itertools.chain.from_iterable(lists) if _varies(each)]
+        operands = list(_operands(args))
         recording = Recording(operands, is_taping=False, is_watched=False)
         stand_ins = iter(recording.operands)
 
         def replaced(value: Any) -> Any:
             if isinstance(value, (list, tuple)):
-                return [replaced(each) for each in value]
+                return type(value)(replaced(each) for each in value)
             return next(stand_ins) if _varies(value) else value
 
         recording.steps.append(Step(run, tuple(map(replaced, args)), join=(join, 0)))
@@ -30,6 +29,14 @@ def through_a_program(run: Run, join: Join) -> Run:
         program.run(operands)
 
     return replay
+
+
+def _operands(value: Any) -> Iterator[Any]:
+    if isinstance(value, (list, tuple)):
+        for each in value:
+            yield from _operands(each)
+    elif _varies(value):
+        yield value
 
 
 def _varies(value: object) -> bool:

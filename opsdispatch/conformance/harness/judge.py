@@ -19,7 +19,7 @@ class Truth(NamedTuple):
     value: Tensor
     magnitude: Tensor
     """The same sums, of the terms' absolute values."""
-    terms: Tensor | int
+    terms: Tensor | float
     """How many terms each sum has; broadcasts to `value`."""
 
 
@@ -30,6 +30,13 @@ def tolerance(truth: Truth, dtype: torch.dtype, tf32: bool = False) -> Tensor:
     rounding = truth.value.abs().add_(truth.magnitude.sign(), alpha=stored.smallest_normal)
     allowed: Tensor = relative * truth.magnitude
     return allowed.add_(rounding, alpha=stored.eps)
+
+
+def with_roundings(truth: Truth, dtype: torch.dtype, through: torch.dtype, count: int) -> Truth:
+    """Widens the tolerance for `dtype` by `count` roundings of the running sum to `through`."""
+    summed = torch.finfo(torch.promote_types(dtype, torch.float32))
+    extra = count * torch.finfo(through).eps / 2 / summed.eps
+    return truth._replace(terms=(truth.terms**0.5 + extra) ** 2)
 
 
 def require_close(name: str, got: Tensor, truth: Truth, tf32: bool = False) -> None:

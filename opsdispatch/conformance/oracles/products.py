@@ -1,6 +1,7 @@
 """The products and gathered sums in float64. They share no code with any backend."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -81,3 +82,37 @@ def gathered_dot(
     terms = left.double()[left_index] * (right if right_index is None else right[right_index])
     terms = terms.view(len(terms), heads, left.shape[1] // heads)
     return Truth(terms.sum(2), terms.abs().sum(2), terms.shape[2])
+
+
+def typed_sum(
+    out: Tensor,
+    addend: Tensor | None,
+    terms: Sequence[tuple[Any, ...]],
+    ptr: Tensor,
+    index: Tensor,
+    type_ptr: Sequence[int],
+    to_pairs: bool,
+) -> Truth:
+    """The truth of one output of `typed_sum`. Only the shape of `out` is read."""
+    value = torch.zeros_like(out, dtype=torch.float64)
+    if addend is not None:
+        value += addend
+    magnitude, counts = value.abs(), value.new_ones(len(out), 1)
+    for inputs, weight, kind, first, _ in terms:
+        start = type_ptr[kind] if to_pairs else first
+        rows = min(len(out), type_ptr[kind + 1] - type_ptr[kind]) if to_pairs else len(out)
+        row = torch.repeat_interleave(ptr[start : start + rows + 1].diff())
+        own = slice(int(ptr[start]), int(ptr[start + rows]))
+        added = inputs[index[own] - (first if to_pairs else type_ptr[kind])].double()
+        if weight is not None:
+            added = added * weight[own]
+        value.index_add_(0, row, added)
+        magnitude.index_add_(0, row, added.abs())
+        counts.index_add_(0, row, counts.new_ones(len(row), 1))
+    return Truth(value, magnitude, counts)
+
+
+def scaled_sum(terms: Tensor, scale: float) -> Truth:
+    """The truth of one group of `grouped_add`, whose terms are stacked."""
+    scaled = terms.double() * scale
+    return Truth(scaled.sum(0), scaled.abs().sum(0), len(terms))

@@ -25,7 +25,7 @@ def _rounded(values: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.where(nearest.abs() > info.max, nearest * math.inf, nearest)
 
 
-def _hard_values() -> Tensor:
+def hard_values() -> Tensor:
     """Each dtype's ties and the ends of its range, with their neighbours in the wider dtypes."""
     marks = []
     for info in map(torch.finfo, FLOAT_DTYPES[1:]):
@@ -39,6 +39,15 @@ def _hard_values() -> Tensor:
     return torch.tensor(
         [*sizes, *(-float(size) for size in sizes)], dtype=torch.float64, device="cpu"
     )
+
+
+def require_converted(name: str, out: Tensor, exact: Tensor, source: torch.dtype) -> None:
+    got, truth = out.cpu().double(), _rounded(exact, out.dtype)
+    if (source, out.dtype) != (torch.float64, torch.float64):
+        # It may pass through float32, as torch does, and so be rounded twice.
+        twice = _rounded(_rounded(exact, torch.float32), out.dtype)
+        truth = torch.where(same_bits(got, twice), twice, truth)
+    require_equal(name, got, truth)
 
 
 @dataclass(frozen=True)
@@ -58,7 +67,7 @@ class ConvertCase(Case):
         if not self.is_hard:
             terms = torch.empty(2, *self.shape, dtype=torch.float64, device="cpu")
             return terms.normal_(generator=self.generator())
-        hard = _hard_values()
+        hard = hard_values()
         return torch.cartesian_prod(hard, torch.cat([hard[::23], hard[-5:]])).T.contiguous()
 
     def check(self, run: Run, target: Target) -> None:
@@ -73,12 +82,7 @@ class ConvertCase(Case):
             arenas[name].call(lambda: None)
 
         exact = terms[0].double() + terms[1].double() if self.has_addend else terms[0].double()
-        got, truth = out.cpu().double(), _rounded(exact, target.dtype)
-        if (self.source, target.dtype) != (torch.float64, torch.float64):
-            # It may pass through float32, as torch does, and so be rounded twice.
-            twice = _rounded(_rounded(exact, torch.float32), target.dtype)
-            truth = torch.where(same_bits(got, twice), twice, truth)
-        require_equal("out", got, truth)
+        require_converted("out", out, exact, self.source)
 
 
 def _cases() -> Iterator[ConvertCase]:
