@@ -28,7 +28,7 @@ class Derivatives(Protocol):
     is_recordable: bool
     """Whether `backward` is made of primitives, and so worth trying on `Buffer`s."""
 
-    def unused(self, needs_grad: Needs, /) -> Collection[int]:
+    def unused(self, needs_grad: Needs, args: Args, /) -> Collection[int]:
         """The positions of the arguments that `backward` can do without; they come as None."""
 
     def backward(self, args: Args, needs_grad: Needs, /, *grads: Any) -> Args:
@@ -107,7 +107,7 @@ def _autograd_kernel(
         tensors = list(args)
         tensors[constants] = [None] * len(places)
         ctx.save_for_forward(*tensors)
-        for position in derivatives.unused(ctx.needs_input_grad[1:]):
+        for position in derivatives.unused(ctx.needs_input_grad[1:], args):
             tensors[position] = None
         ctx.save_for_backward(*tensors)
         ctx.forms = forms(tensors)

@@ -86,12 +86,36 @@ class Prepared:
         """Runs the kernels on plain tensors, unseen by autograd and by torch's modes."""
         return self._run(options, operands, False, _Route.DIRECT)
 
+    def with_a_node_each(
+        self, options: Options, shared: list[Any], parts: list[tuple[Hashable, list[Any]]]
+    ) -> list[Tensor]:
+        """One program for several outputs, each with an autograd node that reaches only its own.
+
+        A part is an output's layout and its own operands, which are of the plain classes. The
+        function takes the options, whether a backward pass may follow, the layouts, the shared
+        operands and then each part's. It returns a list for each part, as `adopt` takes it.
+        """
+        if modes.needs_operators():
+            return [self.function(*options, False, (at,), *shared, *own)[0][0] for at, own in parts]
+        layouts, operands = tuple([each[0] for each in parts]), shared.copy()
+        for _, own in parts:
+            operands += own
+        if not torch.is_grad_enabled():
+            return [made[0] for made in self((*options, False, layouts), operands)]
+        keeps = any(type(each) in _PLAIN and each.requires_grad for each in operands)
+        with torch.no_grad():
+            found = self((*options, keeps, layouts), operands)
+        return [
+            self.adopt(made, (*options, True, (layout,)), shared + own)
+            for made, (layout, own) in zip(found, parts, strict=True)
+        ]
+
     def adopt(self, made: Sequence[Tensor], options: Options, operands: list[Any]) -> Tensor:
         """Gives `made[0]` the autograd node that this call would make, and returns it.
 
-        `made` is the list that the function returns, but was computed elsewhere, from the same
-        plain operands. It and they must hold all that the backward pass keeps, and the function
-        must take the same steps for all operands that have the same options.
+        The function returns `[made]`, which was computed elsewhere from the same plain operands.
+        It and they must hold all that the backward pass keeps, and the function must take the same
+        steps for all operands that have the same options.
         """
         needs = tuple([type(each) in _PLAIN and each.requires_grad for each in operands])
         if not any(needs):
@@ -189,7 +213,7 @@ class _Adoption:
         recording = Recording(operands, True, True)  # taping, and with no kernels
         recording.examples.clear()
         with recording.active():
-            made = prepared.function(*options, *recording.operands)
+            (made,) = prepared.function(*options, *recording.operands)
         self.name, self.tape = prepared.name, Tape(recording, made[0])
         self.backward = Prepared(f"{self.name} backward", self.tape.backward, self.tape.backward)
         places = {id(each): place for place, each in enumerate([*made, *recording.operands])}

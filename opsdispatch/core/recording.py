@@ -43,7 +43,7 @@ class _Linear:
     def __init__(self, transpose: Callable[[Any], Any]) -> None:
         self._transpose = transpose
 
-    def unused(self, needs_grad: object) -> list[int]:
+    def unused(self, needs_grad: object, args: object) -> list[int]:
         return [0]
 
     def backward(self, args: object, needs_grad: object, grad: Any) -> list[Any]:

@@ -67,7 +67,7 @@ class Tape:
         self._entries = []
         for derivatives, args, outputs, takes_list in reversed(recording.tape):
             needs = tuple(type(arg) is Buffer and arg.requires_grad for arg in args)
-            unused = set(derivatives.unused(needs))
+            unused = set(derivatives.unused(needs, args))
             self._entries.append(
                 _Entry(
                     derivatives,

@@ -42,6 +42,7 @@ class GraphPlan:
         self.counts = counts
         """Under CUDA graph capture, the true numbers of pairs and edges; `pairs` has spare room."""
         self._csc = csc
+        self.first_pairs: list[int] | None = None
         self._all_targets: Tensor | None = None
         self._parts: dict[int, tuple[Tensor, Tensor]] = {}
         self._blocks: dict[int, list[GraphPlan]] = {}
@@ -54,6 +55,12 @@ class GraphPlan:
                 entries = pairs.edge_pair, pairs.inverse_degree, limit
                 self._csc = to_csr(pairs.edge_source, self.sources, *entries)
         return self._csc
+
+    def pair_counts(self) -> list[int]:
+        """Each type's number of pairs. Only for a plan that `has_values`."""
+        if self.first_pairs is None:
+            self.first_pairs = self.pairs.type_ptr.tolist()
+        return [end - start for start, end in itertools.pairwise(self.first_pairs)]
 
     def all_targets(self) -> Tensor:
         """The offsets of one segment that has every target."""
@@ -151,6 +158,7 @@ def find_plan(
 
     Without `edge_type`, each edge index is one type. On a GPU this waits for the device once,
     unless a CUDA graph is being captured. `with_transpose` says that `by_source` will be needed.
+    `layer` names the caller in errors, and further lines of it may name the edge indices.
     """
     bounds.begin_call()
     tensors = edge_indices if edge_type is None else [*edge_indices, edge_type]
@@ -185,7 +193,10 @@ def current_plan(
     with fit_for_training():
         copy, edges, counts = sort_into_pairs(edge_indices, edge_type, graph, None)
         pair_count, edge_count = counts.tolist()
+        # Now, while the device is idle, and not behind the next kernels.
+        first_pairs = edges.type_ptr.tolist() if edge_type is None else None
         plan = GraphPlan(edges.cut_to(pair_count, edge_count, graph.targets), graph.sources)
+        plan.first_pairs = first_pairs
     if edge_count < copy.types.shape[0]:
         label = _label(layer, len(edge_indices), edge_type)
         report_bad_edge(copy, edge_indices, edge_type, graph, label)
@@ -201,7 +212,9 @@ def _bytes_at_most(copy: Copy, graph: Graph) -> int:
 
 
 def _label(layer: str, count: int, edge_type: Tensor | None) -> str:
-    places = [f"in entry {place} of edge_index_dict, " for place in range(count)]
+    layer, *names = layer.replace(":", " ").replace("|", " ").split("\n")
+    names = names or [f"entry {place} of edge_index_dict" for place in range(count)]
+    places = [name and f"in {name}, " for name in names]
     ends = (f"{at}edge_index[0]|{at}edge_index[1]|edge_type" for at in places)
     return f"{layer}:" + (
         "|".join(ends) if edge_type is None else "edge_index[0]|edge_index[1]|edge_type"
@@ -219,8 +232,8 @@ def _run(
     types, is_reversed, dtype, narrow, with_transpose, layer = options
     if is_capturing(edge_indices[0]):
         raise RuntimeError(
-            f"{layer} can be captured in a CUDA graph only in eager mode: a compiled or traced "
-            "program waits for the GPU to learn the number of pairs"
+            f"{layer.splitlines()[0]} can be captured in a CUDA graph only in eager mode: a "
+            "compiled or traced program waits for the GPU to learn the number of pairs"
         )
     graph = Graph(types, nodes[0], nodes[1], tuple(spans), is_reversed, dtype)
     plan = current_plan(layer, edge_indices, edge_type, graph)

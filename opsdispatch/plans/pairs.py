@@ -124,7 +124,10 @@ def _sort(
     else:
         bounds.launch_checked(choice, label, *args)
 
-    room = min(edges, types * targets)
+    # Without `edge_type`, each edge index is one type and has only its own span of targets.
+    count = len(given) // 5
+    spanned = sum(given[count + (2 if is_reversed else 4) :: 4])
+    room = min(edges, spanned if given[count] is None else types * targets)
     ptrs = type_ptr, pair_ptr, unit_ptr = [new(n + 1, torch.int64) for n in (types, room, room)]
     by_edge = new(edges), new(edges), new(edges), like.new_empty((edges, 1), dtype=dtype)
     pair_target, counts = new(room), new(2, torch.int64)

@@ -1,7 +1,6 @@
 """Sums and dot products of gathered rows."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -47,29 +46,34 @@ def segment_sum(
     out.copy_(sums)
 
 
-def typed_sum(
+def sum_term_by_term(
     sum_segments: Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor],
     to_pairs: bool,
-    outs: Sequence[Tensor],
+    shapes: Sequence[Sequence[int]],
     addends: Sequence[Tensor | None],
     terms: Sequence[Sequence[Any]],
     ptr: Tensor,
     index: Tensor,
     type_ptr: Tensor,
-) -> None:
-    """One `sum_segments(inputs, ptr, index, weight)` for each term. It waits for the device."""
-    firsts = type_ptr.tolist()
-    for out, addend, own in zip(outs, addends, terms, strict=True):
-        total = widened(torch.zeros_like(out) if addend is None else addend.clone())
+) -> list[Tensor]:
+    """`typed_sum`, by a `sum_segments(inputs, ptr, index, weight)` for each term.
+
+    Each output has a term or an addend. It waits for the device.
+    """
+    firsts, outs = type_ptr.tolist(), []
+    for (height, _), addend, own in zip(shapes, addends, terms, strict=True):
+        total = None if addend is None else widened(addend)
         for inputs, weight, kind, first, _ in own:
             row, column = (firsts[kind], first) if to_pairs else (first, firsts[kind])
-            rows = min(len(out), firsts[kind + 1] - row) if to_pairs else len(out)
-            offsets = ptr[row : row + rows + 1]
+            last = firsts[kind + 1] if to_pairs else row + height
+            offsets = ptr[torch.arange(row, row + height + 1, device=ptr.device).clamp(max=last)]
             span = slice(int(offsets[0]), int(offsets[-1]))
-            if span.start < span.stop and out.shape[1]:
-                entries = index[span].long() - column, None if weight is None else weight[span]
-                total[:rows] += sum_segments(inputs, offsets - span.start, *entries)
-        out.copy_(total)
+            entries = index[span].long() - column, None if weight is None else weight[span]
+            sums = widened(sum_segments(inputs, offsets - span.start, *entries))
+            total = sums if total is None else total + sums
+        assert total is not None
+        outs.append(total.to((own[0][0] if own else addend).dtype, copy=not own))
+    return outs
 
 
 def _sum_segments(inputs: Tensor, ptr: Tensor, index: Tensor, weight: Tensor | None) -> Tensor:
@@ -79,7 +83,16 @@ def _sum_segments(inputs: Tensor, ptr: Tensor, index: Tensor, weight: Tensor | N
 
 
 def build_typed_sum(problem: Problem, device: Device) -> Run:
-    return partial(typed_sum, _sum_segments, "to_pairs" in problem.flags)
+    def run(outs: Sequence[Tensor], addends: Sequence[Tensor | None], *rest: Any) -> None:
+        starts = [
+            torch.zeros_like(x) if a is None else a for x, a in zip(outs, addends, strict=True)
+        ]
+        shapes, to_pairs = [out.shape for out in outs], "to_pairs" in problem.flags
+        found = sum_term_by_term(_sum_segments, to_pairs, shapes, starts, *rest)
+        for out, total in zip(outs, found, strict=True):
+            out.copy_(total)
+
+    return run
 
 
 def gathered_dot(

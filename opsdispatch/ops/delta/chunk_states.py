@@ -46,7 +46,7 @@ def _run(*args: Any) -> tuple[Tensor, Tensor, Tensor]:
 class _Derivatives:
     is_recordable = False
 
-    def unused(self, needs_grad: Needs) -> list[int]:
+    def unused(self, needs_grad: Needs, args: Args) -> list[int]:
         return []
 
     def backward(self, args: Args, needs_grad: Needs, *grads: Any) -> Args:

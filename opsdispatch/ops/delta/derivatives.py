@@ -275,7 +275,7 @@ class DeltaDerivatives:
 
     is_recordable = False
 
-    def unused(self, needs_grad: Needs) -> list[int]:
+    def unused(self, needs_grad: Needs, args: Args) -> list[int]:
         return []
 
     def backward(self, args: Args, needs_grad: Needs, *grads: Any) -> Args:

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from opsdispatch._compat.modes import is_old_batched
 from opsdispatch.core import arguments
-from opsdispatch.core.buffers import Buffer
 from opsdispatch.core.operator import Args, Needs, add_terms
 from opsdispatch.core.primitive import Primitive
 from opsdispatch.core.recording import compute, launch, show
@@ -30,12 +29,12 @@ def grouped_product(operands: Tensors, groups: int, backend: str) -> list[Tensor
     return outs
 
 
-def _split(operands: Args, groups: int) -> tuple[Any, Any, Any]:
+def split(operands: Args, groups: int) -> tuple[Any, Any, Any]:
     return operands[:groups], operands[groups : 2 * groups], operands[2 * groups :]
 
 
 def check_groups(operands: Tensors, groups: int) -> None:
-    inputs, others, biases = _split(operands, groups)
+    inputs, others, biases = split(operands, groups)
     first = inputs[0]
     arguments.require_values("grouped_matmul", "inputs", first)
     kind = first.dtype, first.device
@@ -59,9 +58,9 @@ def check_groups(operands: Tensors, groups: int) -> None:
             )
 
 
-def _product_shapes(operands: Tensors, groups: int, backend: str) -> list[Tensor]:
+def product_shapes(operands: Tensors, groups: int, backend: str) -> list[Tensor]:
     check_groups(operands, groups)
-    inputs, others, _ = _split(operands, groups)
+    inputs, others, _ = split(operands, groups)
     return [x.new_empty((x.shape[0], w.shape[1])) for x, w in zip(inputs, others, strict=True)]
 
 
@@ -97,9 +96,9 @@ def _packed_transposed(matrix: Tensor) -> Tensor:
     return matrix if matrix.stride() == (1, matrix.shape[0]) else matrix.mT.contiguous().mT
 
 
-def _run_product(operands: Tensors, groups: int, backend: str) -> list[Tensor]:
-    outs = _product_shapes(operands, groups, backend)
-    inputs, others, biases = _split(operands, groups)
+def run_product(operands: Tensors, groups: int, backend: str) -> list[Tensor]:
+    outs = product_shapes(operands, groups, backend)
+    inputs, others, biases = split(operands, groups)
     upright, transposed = _by_layout(others)
     for members, flags in (upright, ()), (transposed, ("transposed",)):
         if not members:
@@ -134,14 +133,14 @@ def _product_of_each(
 
 
 def _outer_shapes(operands: Tensors, groups: int, with_sums: bool, backend: str) -> list[Tensor]:
-    inputs, grads, _ = _split(operands, groups)
+    inputs, grads, _ = split(operands, groups)
     outs = [x.new_empty((x.shape[1], g.shape[1])) for x, g in zip(inputs, grads, strict=True)]
     return outs + [grad.new_empty(grad.shape[1]) for grad in grads if with_sums]
 
 
 def _run_outer(operands: Tensors, groups: int, with_sums: bool, backend: str) -> list[Tensor]:
     results = _outer_shapes(operands, groups, with_sums, backend)
-    inputs, grads, _ = _split([operand.contiguous() for operand in operands], groups)
+    inputs, grads, _ = split([operand.contiguous() for operand in operands], groups)
     outs, sums = results[:groups], results[groups:]
     choice = _choose(backend, "grouped_outer", inputs, outs, *["bias"] * with_sums)
     if choice.run is not once_for_each_group:
@@ -161,30 +160,31 @@ def _outer_of_each(inputs: Tensors, grads: Tensors, with_sums: bool, backend: st
     return [each[kind][0] for kind in range(1 + with_sums) for each in found]
 
 
-def _is_old_batched(operand: object) -> bool:
-    return type(operand) is not Buffer and is_old_batched(operand)
+def has_old_batched(operands: Args) -> bool:
+    """Whether any comes from `is_grads_batched`, whose `vmap` cannot pass an operator lists."""
+    return any(isinstance(each, Tensor) and is_old_batched(each) for each in operands)
 
 
 def _multiply(operands: Tensors, groups: int, backend: str) -> Tensors:
-    """`grouped_product`, even under `is_grads_batched`, whose `vmap` cannot pass it lists."""
-    if not any(map(_is_old_batched, operands)):
+    """`grouped_product`, even under `is_grads_batched`."""
+    if not has_old_batched(operands):
         return grouped_product(operands, groups, backend)
-    inputs, others, biases = _split(operands, groups)
+    inputs, others, biases = split(operands, groups)
     outs = list(map(torch.mm, inputs, others))
     return list(map(torch.add, outs, biases)) if biases else outs
 
 
 def _multiply_outer(operands: Tensors, groups: int, with_sums: bool, backend: str) -> Tensors:
     """Likewise `_outer`."""
-    if not any(map(_is_old_batched, operands)):
+    if not has_old_batched(operands):
         outs: Tensors = _outer(operands, groups, with_sums, backend)
         return outs
-    inputs, grads, _ = _split(operands, groups)
+    inputs, grads, _ = split(operands, groups)
     outs = [left.t() @ right for left, right in zip(inputs, grads, strict=True)]
     return [*outs, *(grad.sum(0) for grad in grads if with_sums)]
 
 
-def _products(terms: Sequence[Args | None], backend: str) -> list[Tensor | None]:
+def products(terms: Sequence[Args | None], backend: str) -> list[Tensor | None]:
     """`left @ right + bias` for each term, where None stands for zero, even as a whole term."""
     results: list[Tensor | None] = [None] * len(terms)
     given = [[each for each in term or () if each is not None] for term in terms]
@@ -197,7 +197,7 @@ def _products(terms: Sequence[Args | None], backend: str) -> list[Tensor | None]
     return results
 
 
-def _outers(terms: Sequence[Args | None], with_sums: bool, backend: str) -> list[Tensor | None]:
+def outers(terms: Sequence[Args | None], with_sums: bool, backend: str) -> list[Tensor | None]:
     """`left.T @ right` for each term that is not None, then the column sums of each `right`."""
     present = {place: term for place, term in enumerate(terms) if term}
     results: list[Tensor | None] = [None] * (2 * len(terms))
@@ -211,28 +211,28 @@ def _outers(terms: Sequence[Args | None], with_sums: bool, backend: str) -> list
 
 
 def _affine(left: Tensor, right: Tensor | None, bias: Tensor | None) -> Args | None:
-    """A term for `_products` whose matrix may be zero."""
+    """A term for `products` whose matrix may be zero."""
     if right is not None:
         return left, right, bias
     return None if bias is None else (left[:, :0], bias.new_empty((0, bias.shape[0])), bias)
 
 
-class _ProductDerivatives:
+class ProductDerivatives:
     is_recordable = True
 
     def __init__(self, operands_per_group: int) -> None:
         self._operands_per_group = operands_per_group
 
-    def unused(self, needs_grad: Needs) -> list[int]:
+    def unused(self, needs_grad: Needs, args: Args) -> list[int]:
         groups = (len(needs_grad) - 2) // self._operands_per_group
-        for_inputs, for_others, for_biases = _split(needs_grad[:-2], groups)
+        for_inputs, for_others, for_biases = split(needs_grad[:-2], groups)
         read = (*for_others, *for_inputs, *[False] * len(for_biases))
         return [position for position, is_read in enumerate(read) if not is_read]
 
     def backward(self, args: Args, needs_grad: Needs, *grads: Tensor | None) -> Args:
         *operands, groups, backend = args
-        inputs, others, biases = _split(operands, groups)
-        for_inputs, for_others, for_biases = _split(needs_grad[:-2], groups)
+        inputs, others, biases = split(operands, groups)
+        for_inputs, for_others, for_biases = split(needs_grad[:-2], groups)
         by_others: list[Args | None] = [None] * groups
         by_inputs: list[Args | None] = [None] * groups
         for group, grad in enumerate(grads):
@@ -245,16 +245,16 @@ class _ProductDerivatives:
                 by_inputs[group] = inputs[group].conj(), grad
             elif biases and for_biases[group]:
                 by_inputs[group] = grad[:, :0], grad
-        d_weights = _outers(by_inputs, any(for_biases), backend)
-        return [*_products(by_others, backend), *d_weights][: len(operands)]
+        d_weights = outers(by_inputs, any(for_biases), backend)
+        return [*products(by_others, backend), *d_weights][: len(operands)]
 
     def jvp(self, args: Args, *tangents: Tensor | None) -> Any:
         *operands, groups, backend = args
-        inputs, others, _ = _split(operands, groups)
-        d_inputs, d_others, d_biases = _split(tangents[:-2], groups)
-        firsts = _products(list(zip(d_inputs, others, strict=True)), backend)
+        inputs, others, _ = split(operands, groups)
+        d_inputs, d_others, d_biases = split(tangents[:-2], groups)
+        firsts = products(list(zip(d_inputs, others, strict=True)), backend)
         terms = map(_affine, inputs, d_others, d_biases or [None] * groups)
-        sums = map(add_terms, firsts, _products(list(terms), backend))
+        sums = map(add_terms, firsts, products(list(terms), backend))
         return tuple(
             left.new_zeros((left.shape[0], right.shape[1])) if total is None else total
             for total, left, right in zip(sums, inputs, others, strict=True)
@@ -264,16 +264,16 @@ class _ProductDerivatives:
 class _OuterDerivatives:
     is_recordable = True
 
-    def unused(self, needs_grad: Needs) -> list[int]:
+    def unused(self, needs_grad: Needs, args: Args) -> list[int]:
         return []
 
     def backward(self, args: Args, needs_grad: Needs, *grads: Tensor | None) -> Args:
         *operands, groups, _, backend = args
-        lefts, rights, _ = _split([operand.conj() for operand in operands], groups)
-        d_outs, d_sums, _ = _split(grads, groups)
+        lefts, rights, _ = split([operand.conj() for operand in operands], groups)
+        d_outs, d_sums, _ = split(grads, groups)
         for_lefts = [None if d is None else (r, d.mT) for r, d in zip(rights, d_outs, strict=True)]
         for_rights = map(_affine, lefts, d_outs, d_sums or [None] * groups)
-        return _products([*for_lefts, *for_rights], backend)
+        return products([*for_lefts, *for_rights], backend)
 
     def jvp(self, args: Args, *tangents: Tensor | None) -> Any:
         *operands, groups, with_sums, backend = args
@@ -286,18 +286,18 @@ class _OuterDerivatives:
         return (*map(torch.add, firsts, seconds), *seconds[groups:])
 
 
-def _flops(operands: Tensors, groups: int, *_: object) -> int:
-    lefts, rights, _ = _split(operands, groups)
+def flops(operands: Tensors, groups: int, *_: object) -> int:
+    lefts, rights, _ = split(operands, groups)
     return 2 * sum(left.numel() * right.shape[1] for left, right in zip(lefts, rights, strict=True))
 
 
 _plain_product, _biased_product = (
     Primitive(
         f"{name}(Tensor[] operands, int groups, str backend) -> Tensor[]",
-        _run_product,
-        _product_shapes,
-        _ProductDerivatives(operands_per_group),
-        flops=_flops,
+        run_product,
+        product_shapes,
+        ProductDerivatives(operands_per_group),
+        flops=flops,
     )
     for name, operands_per_group in (("grouped_product", 2), ("grouped_biased_product", 3))
 )
@@ -306,5 +306,5 @@ _outer = Primitive(
     _run_outer,
     _outer_shapes,
     _OuterDerivatives(),
-    flops=_flops,
+    flops=flops,
 )

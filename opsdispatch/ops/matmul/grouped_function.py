@@ -62,14 +62,14 @@ def _with_a_node_each(operands: list[Tensor], groups: int, backend: str) -> list
     own = [operands[group::groups] for group in range(groups)]
     if modes.needs_operators() or not all(map(modes.is_plain, operands)):
         check_groups(operands, groups)
-        return [_one_group(backend, *each)[0] for each in own]
+        return [grouped_product(each, 1, backend)[0] for each in own]
     with torch.no_grad():
         outs = grouped_product(operands, groups, backend)
     return [_ONE_GROUP.adopt([out], (backend,), each) for out, each in zip(outs, own, strict=True)]
 
 
-def _one_group(backend: str, *operands: Tensor) -> list[Tensor]:
-    return grouped_product(operands, 1, backend)
+def _one_group(backend: str, *operands: Tensor) -> list[list[Tensor]]:
+    return [grouped_product(operands, 1, backend)]
 
 
 _ONE_GROUP = Prepared("grouped_product", _one_group)

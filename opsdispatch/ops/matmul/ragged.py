@@ -136,7 +136,7 @@ class _ProductDerivatives:
     def __init__(self, has_spare_rows: bool) -> None:
         self._has_spare_rows = has_spare_rows
 
-    def unused(self, needs_grad: Needs) -> list[int]:
+    def unused(self, needs_grad: Needs, args: Args) -> list[int]:
         return [2] + [operand for operand in (0, 1) if not needs_grad[1 - operand]]
 
     def backward(self, args: Args, needs_grad: Needs, grad: Tensor) -> Args:
@@ -165,7 +165,7 @@ class _ProductDerivatives:
 class _OuterDerivatives:
     is_recordable = True
 
-    def unused(self, needs_grad: Needs) -> list[int]:
+    def unused(self, needs_grad: Needs, args: Args) -> list[int]:
         return []
 
     def backward(self, args: Args, needs_grad: Needs, d_out: Any, d_sums: Any) -> Args:

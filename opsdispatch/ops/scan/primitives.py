@@ -114,7 +114,7 @@ class _LinearDerivatives:
 
     is_recordable = False
 
-    def unused(self, needs_grad: Needs) -> list[int]:
+    def unused(self, needs_grad: Needs, args: Args) -> list[int]:
         return [] if needs_grad[0] else [1, 2]
 
     def _previous_states(self, a: Tensor, b: Tensor, initial: Any, track: _Track) -> Tensor:
@@ -222,7 +222,7 @@ def _without_drift(
 class _ScanDerivatives:
     is_recordable = False
 
-    def unused(self, needs_grad: Needs) -> list[int]:
+    def unused(self, needs_grad: Needs, args: Args) -> list[int]:
         return []
 
     def backward(self, args: Args, needs_grad: Needs, grad: Tensor) -> Args:
@@ -264,7 +264,7 @@ class _SumDerivatives:
 
     is_recordable = True
 
-    def unused(self, needs_grad: Needs) -> list[int]:
+    def unused(self, needs_grad: Needs, args: Args) -> list[int]:
         return [0]
 
     def backward(self, args: Args, needs_grad: Needs, grad: Tensor) -> Args:

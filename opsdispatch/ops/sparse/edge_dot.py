@@ -89,7 +89,7 @@ def _body(sources: Tensor, targets: Tensor, heads: int, backend: str, *edges: An
 class _Derivatives:
     is_recordable = False
 
-    def unused(self, needs_grad: Needs) -> list[int]:
+    def unused(self, needs_grad: Needs, args: Args) -> list[int]:
         return []
 
     def backward(self, args: Args, needs_grad: Needs, grad: Tensor) -> Args:

@@ -47,7 +47,7 @@ def _body(inputs: Tensor, rows: int, _: bool, spare: bool, backend: str, *matrix
 class _Derivatives:
     is_recordable = True
 
-    def unused(self, needs_grad: Needs) -> list[int]:
+    def unused(self, needs_grad: Needs, args: Args) -> list[int]:
         return [0]
 
     def backward(self, args: Args, needs_grad: Needs, grad: Tensor) -> Args:

@@ -129,7 +129,7 @@ def run_sddmm(
 class _SumDerivatives:
     is_recordable = False
 
-    def unused(self, needs_grad: Needs) -> list[int]:
+    def unused(self, needs_grad: Needs, args: Args) -> list[int]:
         return [] if needs_grad[1] else [0]
 
     def backward(self, args: Args, needs_grad: Needs, grad: Tensor) -> Args:
@@ -163,7 +163,7 @@ class _SumDerivatives:
 class _DotDerivatives:
     is_recordable = False
 
-    def unused(self, needs_grad: Needs) -> list[int]:
+    def unused(self, needs_grad: Needs, args: Args) -> list[int]:
         return []
 
     def backward(self, args: Args, needs_grad: Needs, grad: Tensor) -> Args:
