@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch.utils.module_tracker import ModuleTracker
-from torch_geometric.nn import HGTConv, MessagePassing
+from torch_geometric.nn import GCNConv, HGTConv, MessagePassing
 
 from opsdispatch._compat import MISSING, USED, find
 
@@ -31,7 +31,7 @@ class _Probe(MessagePassing):
 
 
 _layer = _Probe()
-for _name in (*_MODULE_HOOKS, "_parameters"):
+for _name in (*_MODULE_HOOKS, "_parameters", "_modules"):
     find(f"torch.nn:Module.{_name}", _STOCK, on=_layer)
 for _name in (*_MESSAGE_HOOKS, "_orig_propagate", "_jinja_propagate"):
     find(f"torch_geometric.nn:MessagePassing.{_name}", _STOCK, on=_layer)
@@ -39,6 +39,12 @@ for _name in HGT_STEPS:
     find(f"torch_geometric.nn:{HGTConv.__name__}.{_name}", _STOCK)
 _GLOBAL_HOOKS = [find(f"torch.nn.modules.module:_global{name}", _STOCK) for name in _MODULE_HOOKS]
 _set_templates = find("torch_geometric.nn:MessagePassing._set_jittable_templates", _STOCK)
+
+GCN_CACHE = "_cached_edge_index"
+_gcn_cache = f"torch_geometric.nn:GCNConv.{GCN_CACHE}"
+with torch.device("meta"):  # where it draws no random numbers
+    find(_gcn_cache, "GCNConv runs PyG's code", on=GCNConv(1, 1))
+HAS_GCN_CACHE = _gcn_cache not in MISSING
 
 # Without any one of those, there is no telling whether a fused layer would skip the user's code.
 CAN_INSPECT = not any(USED[path] == _STOCK for path in MISSING)
@@ -79,9 +85,21 @@ def has_message_hooks(layer: Any) -> bool:
 
 
 def own_parameters(module: Any) -> Iterable[torch.Tensor | None]:
-    """As `parameters(recurse=False)`, only quicker. Call it only if `has_hooks` is false."""
+    """As `parameters(recurse=False)`, only quicker. Call it only if `CAN_INSPECT`."""
     values: Iterable[torch.Tensor | None] = module._parameters.values()
     return values
+
+
+def child_of(module: Any, name: str) -> Any:
+    """As `getattr`, which is slow on a module. Call it only if `CAN_INSPECT`."""
+    children = module._modules
+    return children[name] if name in children else getattr(module, name)
+
+
+def parameter_of(module: Any, name: str) -> Any:
+    """Likewise."""
+    parameters = module._parameters
+    return parameters[name] if name in parameters else getattr(module, name)
 
 
 def is_generated(propagate: Callable[..., Any] | None, cls: Any) -> bool:

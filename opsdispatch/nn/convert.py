@@ -4,18 +4,29 @@ import warnings
 from typing import Any, TypeVar
 
 import torch_geometric.nn
+from torch.fx import GraphModule
 from torch.nn import Module
+from torch_geometric.typing import Metadata
 
 from opsdispatch._compat.layers import generate_propagate, set_inspected_class
+from opsdispatch.nn.gcn_conv import GCNConv
+from opsdispatch.nn.gin_conv import GINConv
+from opsdispatch.nn.graph_conv import GraphConv
+from opsdispatch.nn.hetero_conv import HeteroConv
 from opsdispatch.nn.hetero_dict_linear import HeteroDictLinear
+from opsdispatch.nn.hetero_graph import fuse_graph, restore_graph
 from opsdispatch.nn.hetero_linear import HeteroLinear
 from opsdispatch.nn.hgt_conv import HGTConv
 from opsdispatch.nn.rgcn_conv import FastRGCNConv, RGCNConv
+from opsdispatch.nn.sage_conv import SAGEConv
 from opsdispatch.plans.bounds import depth_of_user
 
 REPLACEMENTS = {
     getattr(torch_geometric.nn, ours.__name__): ours
-    for ours in (HeteroLinear, HeteroDictLinear, RGCNConv, FastRGCNConv, HGTConv)
+    for ours in (
+        *(SAGEConv, GraphConv, GCNConv, GINConv, HeteroConv),
+        *(HeteroLinear, HeteroDictLinear, RGCNConv, FastRGCNConv, HGTConv),
+    )
 }
 _ORIGINALS = {ours: theirs for theirs, ours in REPLACEMENTS.items()}
 
@@ -27,7 +38,7 @@ def accelerate(model: Model) -> Model:
 
     Only each layer's class changes, so parameters, hooks, optimizers and checkpoints stay valid.
     """
-    _change_classes("accelerate", model, REPLACEMENTS)
+    convert_layers(model)
     if not any(map(is_ours, model.modules())):
         names = ", ".join(each.__name__ for each in REPLACEMENTS)
         warnings.warn(
@@ -44,7 +55,27 @@ def restore(model: Model) -> Model:
     The model then pickles without opsdispatch, unless it has your own subclass of one of ours.
     """
     _change_classes("restore", model, _ORIGINALS)
+    for each in model.modules():
+        restore_graph(each)
     return model
+
+
+def to_hetero(
+    module: Module,
+    metadata: Metadata,
+    aggr: str = "sum",
+    input_map: dict[str, str] | None = None,
+    debug: bool = False,
+) -> GraphModule:
+    """PyG's `to_hetero`, followed by `accelerate`."""
+    model: GraphModule = torch_geometric.nn.to_hetero(module, metadata, aggr, input_map, debug)
+    return accelerate(model)
+
+
+def convert_layers(model: Module) -> None:
+    _change_classes("accelerate", model, REPLACEMENTS)
+    for each in model.modules():
+        fuse_graph(each)
 
 
 def is_ours(layer: Module) -> bool:

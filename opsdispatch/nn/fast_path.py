@@ -1,18 +1,21 @@
 """Why a fused forward pass would skip something that the user put in PyG's way, if it would."""
 
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
+import torch_geometric.nn as pyg
 from torch import Tensor
 from torch.nn import Parameter
 from torch_geometric import EdgeIndex, Index
-from torch_geometric.nn import FastRGCNConv, HGTConv, MessagePassing, RGCNConv
+from torch_geometric.nn import MessagePassing
 
 from opsdispatch._compat import layers
 from opsdispatch._compat.modes import is_batched, is_traced, is_tracing
+from opsdispatch.plugin import FLOAT_DTYPES
 
 _BLIND = "this release of torch or PyG hides its hooks; see `opsdispatch info`"
+_PLAIN = Tensor, Parameter
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
@@ -28,28 +31,43 @@ def _steps(pyg_class: Any, *more: str) -> tuple[tuple[str, Any], ...]:
 
 
 _STOCK_STEPS = {
-    "RGCNConv": _steps(RGCNConv),
-    "FastRGCNConv": _steps(FastRGCNConv),
-    "HGTConv": _steps(HGTConv, *layers.HGT_STEPS),
+    **{
+        name: _steps(getattr(pyg, name))
+        for name in ("RGCNConv", "FastRGCNConv", "SAGEConv", "GCNConv", "GINConv")
+    },
+    "GraphConv": _steps(pyg.GraphConv, "message_and_aggregate"),
+    "HGTConv": _steps(pyg.HGTConv, *layers.HGT_STEPS),
 }
+
+
+def as_pyg_forward(forward: Any) -> Any:
+    """A copy under the name it will go by, since TorchScript files a method by its own name."""
+    copy = FunctionType(forward.__code__, forward.__globals__, "_pyg_forward", forward.__defaults__)
+    copy.__annotations__ = forward.__annotations__
+    return copy
 
 
 def why_called(name: str, module: Any, *types: type) -> str:
     """Why a child must be called, or "" if that would only run one of the types' `forward`."""
     if type(module) not in types:
         return f"its {name} is a {type(module).__name__}"
+    if not layers.CAN_INSPECT:
+        return _BLIND
+    # Before the hooks, since a lazy module has one of its own.
+    if not torch.compiler.is_compiling():
+        for each in layers.own_parameters(module):
+            if each is not None and type(each) not in _PLAIN:
+                return f"its {name} has lazy or sharded parameters"
     if layers.has_hooks(module):
-        return f"its {name} has a hook, or there is a global one" if layers.CAN_INSPECT else _BLIND
-    if "forward" in module.__dict__:
-        return f"the forward of its {name} has been replaced"
-    if not (torch.compiler.is_compiling() or _has_plain_parameters(module)):
-        return f"its {name} has lazy or sharded parameters"
-    return ""
+        return f"its {name} has a hook, or there is a global one"
+    return f"the forward of its {name} has been replaced" if "forward" in module.__dict__ else ""
 
 
-def _has_plain_parameters(module: Any) -> bool:
-    values = layers.own_parameters(module)
-    return all(each is None or type(each) in (Parameter, Tensor) for each in values)
+def why_called_itself(conv: Any) -> str:
+    """Why a wrapper must call the conv, or "" if that would only run its class's `forward`."""
+    if layers.has_hooks(conv):
+        return "it has a hook, or there is a global one" if layers.CAN_INSPECT else _BLIND
+    return "its forward has been replaced" if "forward" in conv.__dict__ else ""
 
 
 def is_exporting_to_onnx() -> bool:
@@ -57,12 +75,12 @@ def is_exporting_to_onnx() -> bool:
     return is_traced() and torch.onnx.is_in_onnx_export()
 
 
-def why_propagated(layer: Any, pyg_class: Any) -> str:
+def why_propagated(layer: Any, pyg_class: Any, node_dims: tuple[int, ...] = (0,)) -> str:
     """Why `propagate` must run, or "" if it would run the steps of PyG's own layer and no more."""
     cls, own = type(layer), layer.__dict__
     if layer.explain:
         return "it has an explanation mask"
-    if layer.node_dim != 0:
+    if layer.node_dim not in node_dims:
         return f"its node_dim is {layer.node_dim}"
     if layers.has_message_hooks(layer):
         return "it has a message, aggregate or propagate hook" if layers.CAN_INSPECT else _BLIND
@@ -86,6 +104,17 @@ def _function_of(method: Any) -> Any:
 
 def is_dense(value: Any) -> bool:
     return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested
+
+
+def is_plain_class(value: Any) -> bool:
+    """Whether it is a dense tensor, and no subclass that could give operations another meaning."""
+    if type(value) not in _PLAIN and not (torch.compiler.is_compiling() and is_dense(value)):
+        return False
+    return bool(value.layout == torch.strided and not value.is_nested)
+
+
+def is_matrix(value: Any) -> bool:
+    return is_plain_class(value) and value.dim() == 2 and value.dtype in FLOAT_DTYPES
 
 
 def is_integer_tensor(value: Any, dims: int) -> bool:

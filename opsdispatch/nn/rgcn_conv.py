@@ -3,7 +3,6 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
-from types import FunctionType
 from typing import Any, Optional, Union
 
 import torch
@@ -28,13 +27,6 @@ _PygConv, _PygFastConv = torch_geometric.nn.RGCNConv, torch_geometric.nn.FastRGC
 Features = Union[Optional[Tensor], tuple[Optional[Tensor], Tensor]]  # noqa: UP007, UP045
 
 
-def _as_pyg_forward(forward: Any) -> Any:
-    """A copy under the name it will go by, since TorchScript files a method by its own name."""
-    copy = FunctionType(forward.__code__, forward.__globals__, "_pyg_forward", forward.__defaults__)
-    copy.__annotations__ = forward.__annotations__
-    return copy
-
-
 class RGCNConv(_PygConv):  # type: ignore[misc, valid-type]
     """PyG's `RGCNConv`, with one product for each distinct (relation, target) pair.
 
@@ -45,7 +37,7 @@ class RGCNConv(_PygConv):  # type: ignore[misc, valid-type]
     # PyG reads the line above to generate a `propagate`. It keeps the one below for explanations;
     # the inherited one may be a generated one, which ignores their masks.
     propagate = MessagePassing.propagate
-    _pyg_forward = _as_pyg_forward(_PygConv.forward)
+    _pyg_forward = fast_path.as_pyg_forward(_PygConv.forward)
 
     def forward(
         self,
@@ -79,7 +71,7 @@ class FastRGCNConv(_PygFastConv, RGCNConv):  # type: ignore[misc, valid-type]
 
     # propagate_type: (x: Tensor, edge_type: OptTensor)
     propagate = MessagePassing.propagate
-    _pyg_forward = _as_pyg_forward(_PygFastConv.forward)
+    _pyg_forward = fast_path.as_pyg_forward(_PygFastConv.forward)
 
     def forward(
         self,

@@ -22,7 +22,8 @@ def why_not_converted(layer: Module) -> str:
 
 
 def _others(module: Module) -> Iterator[Module]:
-    if is_ours(module):  # a hook on one of its children would keep it from fusing
+    # A hook on a child of one of ours would keep that from fusing.
+    if is_ours(module) and not isinstance(module, pyg.HeteroConv):
         return
     if isinstance(module, _GRAPH_LAYERS):
         yield module

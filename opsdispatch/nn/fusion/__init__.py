@@ -1,0 +1,1 @@
+"""Runs all edge types of a layer as one program on one graph plan."""

@@ -1,0 +1,48 @@
+"""Whether the requested backend can run a fused layer. Where it cannot, PyG's code does."""
+
+import torch
+
+from opsdispatch.dispatch import BackendError, Choice, select, selector
+from opsdispatch.dispatch.registry import once_for_each_group
+from opsdispatch.dispatch.request import AUTO, UnknownBackendError
+
+_reasons = selector.Memo()
+
+
+@torch.compiler.assume_constant_result
+def why_no_kernels(
+    request: str, device: torch.device, dtype: torch.dtype, k: int, n: int | None
+) -> str:
+    """For rows of `k` numbers, and a weight that makes `n` of them unless that is None."""
+    key = request or selector.default_request(), device, dtype, k, n
+    if (reason := _reasons.get(key)) is None:
+        _reasons.keep(key, reason := _find_reason(*key))
+    return str(reason)
+
+
+def _find_reason(
+    request: str, device: torch.device, dtype: torch.dtype, k: int, n: int | None
+) -> str:
+    like = torch.empty(0, dtype=dtype, device=device)
+
+    def choose(op: str, stand_in: str, k: int, n: int, *flags: str) -> Choice:
+        """With the flags of a real call, since the choice builds its kernel."""
+        choice = select(request, op, like, k, n, 0, 1, flags)
+        if choice.run is once_for_each_group:
+            return select(request, stand_in, like, k, n, 0, 1, flags)
+        return choice
+
+    try:
+        sums = choose("typed_sum", "segment_sum", k, k, "index32")
+        if n is not None and sums.entry.backend != AUTO:
+            choose("grouped_matmul", "segment_matmul", k, n, "transposed")
+            choose("grouped_matmul", "segment_matmul", n, k)
+            choose("grouped_outer", "segment_outer", n, k)
+    except UnknownBackendError:
+        raise
+    except BackendError:
+        kind = str(dtype).removeprefix("torch.")
+        return f"the backend '{request}' cannot run both of its passes in {kind} on {device}"
+    if sums.entry.backend == AUTO and sums.backend == "reference":
+        return f"only the slow reference could run it on {device}; see `opsdispatch info`"
+    return ""

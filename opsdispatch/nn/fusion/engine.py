@@ -1,0 +1,231 @@
+"""Plans a layer's terms, chooses the order of each, and runs the program."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from opsdispatch._compat import modes
+from opsdispatch.dispatch import requested_backend
+from opsdispatch.nn.fusion import program, tuning
+from opsdispatch.nn.fusion.program import MULTIPLY_FIRST, SUM_FIRST, SUM_ONLY
+from opsdispatch.nn.fusion.term import Term
+from opsdispatch.ops import edge_sum
+from opsdispatch.plans.graph import GraphPlan, find_plan
+from opsdispatch.plans.pairs import Graph
+from opsdispatch.plugin import sum_dtype
+
+
+class Output(NamedTuple):
+    """`scale` times the sum of terms that have the same targets."""
+
+    terms: Sequence[Term]
+    scale: float
+
+
+def kind_of(term: Term) -> tuple[Any, ...]:
+    """What the terms of one program have in common."""
+    stored = term.dtype if term.weight is None else term.weight.dtype
+    return term.source.device, term.dtype, stored
+
+
+def run_outputs(label: str, outputs: Sequence[Output]) -> list[Tensor]:
+    """`label` has a line for the layer, and one for each term, which errors name them by."""
+    terms = [term for output in outputs for term in output.terms]
+    device, *dtypes = kind_of(terms[0])
+    # Each edge type has its own range of sources and of targets, so any of them can run alone.
+    spans: list[int] = []
+    sources = targets = 0
+    for term in terms:
+        count = term.source.shape[0]
+        spans += sources, count, targets, term.targets
+        sources, targets = sources + count, targets + term.targets
+    graph = Graph(len(terms), sources, targets, tuple(spans), False, sum_dtype(dtypes[0]))
+    has_grad = torch.is_grad_enabled()
+    # Under `vmap`, a tensor does not say that it needs a gradient.
+    goes_back = has_grad and (modes.is_traced() or any(t.source.requires_grad for t in terms))
+    plan = find_plan(label, [term.edge_index for term in terms], None, graph, goes_back)
+
+    edges = [term.edge_index.shape[1] for term in terms]
+    if plan.has_values():
+        pairs = plan.pair_counts()
+        orders = [_cheaper_order(*each, has_grad) for each in zip(terms, pairs, edges, strict=True)]
+    else:
+        pairs = [torch.sym_min(n, term.targets) for term, n in zip(terms, edges, strict=True)]
+        orders = [_order_by_widths(term) for term in terms]
+    goes_back = goes_back or (has_grad and MULTIPLY_FIRST in orders)
+    weightings = [term.is_mean + 2 * (term.edge_weight is not None) - 1 for term in terms]
+    shared = _shared_operands(plan, terms, weightings, goes_back)
+
+    rows = [
+        (term, orders[i], weightings[i], (i, spans[4 * i], spans[4 * i + 2], pairs[i], edges[i]))
+        for i, term in enumerate(terms)
+    ]
+    options, features = (requested_backend(None), tuple(dtypes)), _Features(dtypes[0])
+    if not has_grad and plan.has_values() and (turns := _turns(outputs, rows, device)):
+        return _run_in_turns(options, shared, outputs, turns, features)
+    parts, first = [], 0
+    for own, scale in outputs:
+        parts.append(_part(rows[first : first + len(own)], scale, features))
+        first += len(own)
+    return list(
+        map(plan.spoil_if_faulty, program.convolve.with_a_node_each(options, shared, parts))
+    )
+
+
+def _order_by_widths(term: Term) -> int:
+    if term.weight is None:
+        return SUM_ONLY
+    n, k = term.weight.shape
+    return MULTIPLY_FIRST if k >= tuning.NARROWING * n else SUM_FIRST
+
+
+def _cheaper_order(term: Term, pairs: int, edges: int, has_grad: bool) -> int:
+    if term.weight is None:
+        return SUM_ONLY
+    (n, k), source = term.weight.shape, term.source
+    if n >= k and (sources := source.shape[0]) >= pairs:
+        return SUM_FIRST
+    sources, device = source.shape[0], "cpu" if source.is_cpu else "gpu"
+    goes_back = has_grad and source.requires_grad
+    gather, product = edges * tuning.GATHER_COST[device], (1 + has_grad + goes_back) * k * n
+    summing = (1 + goes_back) * gather * k + pairs * product
+    saving = summing - (1 + has_grad) * gather * n - sources * product
+    is_worth_it = saving > tuning.LEAST_SAVING[device] and 3 * saving > summing
+    return MULTIPLY_FIRST if is_worth_it else SUM_FIRST
+
+
+def _shared_operands(
+    plan: GraphPlan, terms: Sequence[Term], weightings: list[int], goes_back: bool
+) -> list[Any]:
+    """The weightings are the mean's shares, the caller's weights, and their product."""
+    pairs, csc = plan.pairs, plan.by_source() if goes_back else None
+    operands = [pairs.type_ptr, pairs.target_ptr, pairs.target_pairs, pairs.unit_ptr]
+    operands += [pairs.pair_target, pairs.pair_ptr, pairs.edge_source]
+    back: list[Any] = [None, None] if csc is None else [csc.ptr, csc.index]
+    columns: list[Any] = [None] * (2 * program.WEIGHTINGS)
+    if 0 in weightings:
+        columns[:2] = pairs.inverse_degree, None if csc is None else csc.values
+    if max(weightings) > 0:
+        given = _edge_weights(terms, pairs.inverse_degree).index_select(0, pairs.edge_order)
+        for kind in 1, 2:
+            if kind in weightings:
+                column = given * pairs.inverse_degree if kind == 2 else given
+                columns[2 * kind] = column
+                columns[2 * kind + 1] = None if csc is None else column.index_select(0, csc.order)
+    return operands + back + columns
+
+
+def _edge_weights(terms: Sequence[Term], like: Tensor) -> Tensor:
+    """A column for all the edges. Those of a term without weights are never read."""
+    columns = [
+        like.new_empty(term.edge_index.shape[1], 1)
+        if term.edge_weight is None
+        else term.edge_weight.to(like.dtype).reshape(term.edge_index.shape[1], 1)
+        for term in terms
+    ]
+    return columns[0] if len(columns) == 1 else torch.cat(columns)
+
+
+class _Features:
+    """Casts or packs each tensor of features at most once."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+        self._made: list[tuple[Tensor, Tensor]] = []
+
+    def ready(self, x: Tensor) -> Tensor:
+        if x.dtype == self._dtype and (torch.compiler.is_compiling() or x.is_contiguous()):
+            return x
+        for given, made in self._made:
+            if given is x:
+                return made
+        self._made.append((x, x.to(self._dtype).contiguous()))
+        return self._made[-1][1]
+
+
+def _place_among(tensors: list[Tensor], x: Tensor) -> int:
+    for place, each in enumerate(tensors):
+        if each is x:
+            return place
+    tensors.append(x)
+    return len(tensors) - 1
+
+
+def _part(rows: Sequence[Any], scale: float, features: _Features) -> tuple[Any, list[Any]]:
+    """One output's `program.Layout`, as a plain tuple, and its operands."""
+    xs: list[Tensor] = []
+    target, layouts, operands = None, [], []
+    for term, order, weighting, numbers in rows:
+        if term.root is not None and target is None:
+            target = _place_among(xs, term.target)
+        has = term.root is not None, term.bias is not None
+        layouts.append((_place_among(xs, term.source), order, weighting, *has))
+        operands += term.weight, term.root, term.bias, *numbers
+    heights = [x.shape[0] for x in xs]
+    operands = [*[features.ready(x) for x in xs], *heights, rows[0][0].targets, *operands]
+    return (len(xs), target, scale, tuple(layouts)), operands
+
+
+def _turns(outputs: Sequence[Output], rows: Sequence[Any], device: torch.device) -> list[Any]:
+    """The terms in turns whose scratch is no larger than PyG's own, or [] if one turn will do.
+
+    PyG holds a result for each edge type. A turn has the rows of `run_outputs`, by output.
+    """
+    needs, room = [], 0
+    for term, order, _, (*_, pairs, _) in rows:
+        k = term.source.shape[1]
+        n = k if term.weight is None else term.weight.shape[0]
+        needs.append(
+            pairs * n + (term.source.shape[0] * n if order == MULTIPLY_FIRST else pairs * k)
+        )
+        room += term.targets * n
+    least = tuning.LEAST_TURN_BYTES["cpu" if device.type == "cpu" else "gpu"]
+    room = max(room, least // rows[0][0].dtype.itemsize)
+    if sum(needs) <= room:
+        return []
+    owners = [place for place, output in enumerate(outputs) for _ in output.terms]
+    turns: list[dict[int, list[Any]]] = [{}]
+    used = 0
+    for owner, row, need in zip(owners, rows, needs, strict=True):
+        if used and used + need > room:
+            turns.append({})
+            used = 0
+        turns[-1].setdefault(owner, []).append(row)
+        used += need
+    return turns
+
+
+def _run_in_turns(
+    options: Any, shared: list[Any], outputs: Sequence[Output], turns: Any, features: _Features
+) -> list[Tensor]:
+    outs: dict[int, Tensor] = {}
+    for turn in turns:
+        parts = [_part(rows, outputs[owner].scale, features) for owner, rows in turn.items()]
+        found = program.convolve.with_a_node_each(options, shared, parts)
+        for owner, out in zip(turn, found, strict=True):
+            outs[owner] = outs[owner].add_(out) if owner in outs else out
+    return list(outs.values())
+
+
+def has_learnable_edges(term: Term) -> bool:
+    """Whether the edges' weights may need a derivative, which the program does not have."""
+    weight = term.edge_weight
+    if weight is None:
+        return False
+    is_needed = weight.requires_grad and torch.is_grad_enabled()
+    return is_needed or modes.is_transforming() or modes.in_forward_mode()
+
+
+def run_alone(term: Term) -> Tensor:
+    """One term on `edge_sum`."""
+    linear, x, weight = torch.nn.functional.linear, term.source, term.weight
+    if weight is not None and weight.shape[0] < weight.shape[1]:
+        x, weight = linear(x, weight), None
+    scale = None if term.edge_weight is None else term.edge_weight.to(sum_dtype(x.dtype)).flatten()
+    reduce = "mean" if term.is_mean else "sum"
+    out = edge_sum(x, term.edge_index, scale, reduce=reduce, num_targets=term.targets)
+    out = out if weight is None else linear(out, weight)
+    out = out if term.root is None else out + linear(term.target, term.root)  # type: ignore[arg-type]
+    return out if term.bias is None else out + term.bias.to(out.dtype)

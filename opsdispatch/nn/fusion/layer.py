@@ -1,0 +1,133 @@
+"""Decides, at each call and for each edge type, what is fused and what PyG's own code runs."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from opsdispatch.dispatch import layer_log
+from opsdispatch.nn import fast_path
+from opsdispatch.nn.fusion.engine import (
+    Output,
+    has_learnable_edges,
+    kind_of,
+    run_alone,
+    run_outputs,
+)
+from opsdispatch.nn.fusion.term import Term
+
+ADAPTERS: dict[type, Callable[..., Term | str]] = {}
+"""For each conv of ours: takes the conv and its arguments, and gives its term or a reason."""
+
+
+class Call(NamedTuple):
+    name: str
+    """The edge type's, for errors."""
+    conv: Any
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+
+
+Group = tuple[Sequence[int], bool]
+"""The places of the calls whose results are added up, and whether it is their mean."""
+Combine = Callable[[list[Any], bool], Any]
+"""The wrapper's own sum, or mean, of several results."""
+
+
+def run_conv(conv: Any, adapt: Callable[..., Term | str], *args: Any) -> Tensor:
+    """The forward pass of a conv that stands alone, which is the case of one edge type."""
+    term = adapt(conv, *args)
+    if isinstance(term, str):
+        layer_log.note(conv, term)
+        out: Tensor = conv._pyg_forward(*args)
+        return out
+    layer_log.note(conv, "")
+    if has_learnable_edges(term):
+        return _finished(term, run_alone(term))
+    return _finished(term, run_outputs(f"{type(conv).__name__}\n", [Output([term], 1.0)])[0])
+
+
+def run_layer(
+    layer: str, calls: Sequence[Call], groups: Sequence[Group], combine: Combine
+) -> list[Any]:
+    """Each group's result. Every call is in one group."""
+    terms = [_adapted(call) for call in calls]
+    members = [_members(terms, *group) for group in groups]
+    fused = _run_programs(layer, calls, terms, [each for own in members for each in own])
+
+    # In PyG's order, since the rest may draw random numbers.
+    results: dict[int, Any] = {}
+    for place, (call, term) in enumerate(zip(calls, terms, strict=True)):
+        if term is None:
+            results[place] = call.conv(*call.args, **call.kwargs)
+            continue
+        layer_log.note(call.conv, "")
+        if place in fused:
+            results[place] = _finished(term, fused.pop(place))
+        elif has_learnable_edges(term):
+            results[place] = _finished(term, run_alone(term))
+
+    outs = []
+    for places, is_mean in groups:
+        parts = [results.pop(place) for place in places if place in results]
+        if len(parts) == 1:
+            outs.append(parts[0])
+        elif is_mean and len(parts) < len(places):
+            outs.append(combine(parts, False) / len(places))
+        else:
+            outs.append(combine(parts, is_mean))
+    return outs
+
+
+def _adapted(call: Call) -> Term | None:
+    """None for a conv that must be called, and then speaks for itself."""
+    adapt = ADAPTERS.get(type(call.conv))
+    if adapt is None:
+        return None
+    if reason := fast_path.why_called_itself(call.conv):
+        layer_log.note(call.conv, f"{reason}, so it runs apart from the other edge types")
+        return None
+    term = adapt(call.conv, *call.args, **call.kwargs)
+    return None if isinstance(term, str) else term
+
+
+def _members(terms: Sequence[Any], places: Sequence[int], is_mean: bool) -> list[Any]:
+    """The program's outputs for a group, each as the places of its terms and a scale."""
+    summed: list[int] = []
+    apart = []
+    first = target = None
+    for place in places:
+        term = terms[place]
+        if term is None or has_learnable_edges(term):
+            continue
+        if term.finish is None and term.weight is not None:
+            form = kind_of(term), term.out_dtype, term.targets, term.weight.shape[0]
+            first = first or form
+            if form == first and (term.root is None or target is None or term.target is target):
+                target = target if term.root is None else term.target
+                summed.append(place)
+                continue
+        apart.append(([place], 1.0))
+    scale = 1 / len(places) if is_mean and len(summed) == len(places) else 1.0
+    return [(summed, scale), *apart] if summed else apart
+
+
+def _run_programs(
+    layer: str, calls: Sequence[Call], terms: Sequence[Any], members: list[Any]
+) -> dict[int, Tensor]:
+    """Each output, under the place of its first term."""
+    by_kind: dict[Any, list[Any]] = {}
+    for member in members:
+        by_kind.setdefault(kind_of(terms[member[0][0]]), []).append(member)
+    fused = {}
+    for own in by_kind.values():
+        label = "\n".join([layer, *[calls[place].name for places, _ in own for place in places]])
+        outputs = [Output([terms[place] for place in places], scale) for places, scale in own]
+        for (places, _), out in zip(own, run_outputs(label, outputs), strict=True):
+            fused[places[0]] = out
+    return fused
+
+
+def _finished(term: Term, out: Tensor) -> Tensor:
+    out = out if out.dtype == term.out_dtype else out.to(term.out_dtype)
+    return out if term.finish is None else term.finish(out)

@@ -1,0 +1,136 @@
+"""What an adapter makes of one call of a conv, and the checks that all adapters share."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Union
+
+import torch
+import torch_geometric.nn as pyg
+from torch import Tensor
+from torch_geometric import EdgeIndex
+from torch_geometric.typing import OptPairTensor
+
+from opsdispatch._compat.layers import child_of, parameter_of
+from opsdispatch.core.arguments import autocast_dtype
+from opsdispatch.dispatch import requested_backend
+from opsdispatch.nn import fast_path
+from opsdispatch.nn.fusion.backends import why_no_kernels
+
+Features = Union[Tensor, OptPairTensor]  # noqa: UP007 (TorchScript needs this spelling)
+LINEARS = pyg.Linear, torch.nn.Linear
+
+
+class Term(NamedTuple):
+    """`finish(aggregate(source) @ weight.T + target @ root.T + bias)`, for one edge type."""
+
+    source: Tensor
+    target: Tensor | None
+    targets: int
+    edge_index: Tensor
+    edge_weight: Tensor | None
+    is_mean: bool
+    weight: Tensor | None
+    root: Tensor | None
+    bias: Tensor | None
+    dtype: torch.dtype
+    """What it is computed in."""
+    out_dtype: torch.dtype
+    finish: Callable[[Tensor], Tensor] | None = None
+    """The rest of the conv's forward pass. It keeps the term out of a sum over edge types."""
+
+
+def read_call(
+    conv: Any,
+    pyg_class: Any,
+    x: Any,
+    edge_index: Any,
+    edge_weight: Any = None,
+    size: Any = None,
+    lin: str | None = None,
+    root_lin: str | None = None,
+) -> Term | str:
+    """The term of a conv that sums or averages, or why PyG's own code must run.
+
+    `lin` and `root_lin` name the children that multiply the aggregate and the targets. PyG has its
+    own results or errors for all that is refused here.
+    """
+    if reason := fast_path.why_propagated(conv, pyg_class, node_dims=(0, -2)):
+        return reason
+    aggr = child_of(conv, "aggr_module")
+    if reason := fast_path.why_called("aggr", aggr, pyg.MeanAggregation, pyg.SumAggregation):
+        return reason
+    if conv.flow != "source_to_target":
+        return f"its flow is {conv.flow}"
+    source, target = x if isinstance(x, (tuple, list)) and len(x) == 2 else (x, x)
+    if not (fast_path.is_matrix(source) and (target is None or fast_path.is_matrix(target))):
+        return "its x is not a plain matrix of floats"
+    if reason := fast_path.why_unplanned(edge_index, source.device):
+        return reason
+    targets = source.shape[0] if target is None else target.shape[0]
+    if isinstance(edge_index, EdgeIndex):
+        size, edge_index = (edge_index.num_rows, edge_index.num_cols), edge_index.as_tensor()
+    if size is not None:
+        targets = size[1] if target is None and size[1] is not None else targets
+        if any(n is not None and n != own for n, own in zip(size, (source.shape[0], targets))):  # noqa: B905
+            return "its size does not match its x"
+    weight = root = bias = None
+    if lin is not None:
+        found = _read_linear(conv, lin, source)
+        if isinstance(found, str):
+            return found
+        weight, bias = found
+    if root_lin is not None and target is not None:
+        found = _read_linear(conv, root_lin, target)
+        if isinstance(found, str):
+            return found
+        root, root_bias = found
+        assert weight is not None
+        if root_bias is not None or (root.shape[0], root.dtype) != (weight.shape[0], weight.dtype):
+            return f"its {root_lin} does not match its {lin}"
+    dtype = source.dtype if weight is None else _dtype_in_product(source)
+    if edge_weight is not None and (reason := _why_unweighted(edge_weight, edge_index, source)):
+        return reason
+    shape = (source.shape[1], None if weight is None else weight.shape[0])
+    if reason := why_no_kernels(requested_backend(None), source.device, dtype, *shape):
+        return reason
+    graph = targets, edge_index, edge_weight, type(aggr) is pyg.MeanAggregation
+    return Term(source, target, *graph, weight, root, bias, dtype, dtype)
+
+
+def _dtype_in_product(x: Tensor) -> torch.dtype:
+    cast = autocast_dtype(x)
+    return x.dtype if cast is None or x.dtype == torch.float64 else cast
+
+
+def why_not_multiplied(name: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> str:
+    """Why `F.linear` must take these operands, or "" if a grouped product may."""
+    if weight.dim() != 2 or x.shape[1] != weight.shape[1] or x.device != weight.device:
+        return f"its x does not have the width or the device of its {name}"
+    if x.dtype != weight.dtype and _dtype_in_product(x) != _dtype_in_product(weight):
+        return f"its x does not have the dtype of its {name}"
+    if bias is not None and not is_bias_for(bias, weight):
+        return f"the bias of its {name} does not match the weight"
+    return ""
+
+
+def is_bias_for(bias: Tensor, weight: Tensor) -> bool:
+    is_alike = bias.dtype == weight.dtype and bias.device == weight.device
+    return is_alike and bias.shape == weight.shape[:1]
+
+
+def _read_linear(conv: Any, name: str, x: Tensor) -> tuple[Tensor, Tensor | None] | str:
+    lin = child_of(conv, name)
+    if reason := fast_path.why_called(name, lin, *LINEARS):
+        return reason
+    weight, bias = parameter_of(lin, "weight"), parameter_of(lin, "bias")
+    return why_not_multiplied(name, x, weight, bias) or (weight, bias)
+
+
+def _why_unweighted(edge_weight: Any, edge_index: Tensor, source: Tensor) -> str:
+    if not fast_path.is_plain_class(edge_weight) or edge_weight.device != source.device:
+        return "its edge_weight is not a plain tensor on the device of x"
+    if edge_weight.dim() not in (1, 2) or edge_weight.numel() != edge_index.shape[1]:
+        return "its edge_weight does not have one number for each edge"
+    wider = torch.promote_types(edge_weight.dtype, source.dtype)
+    if wider != source.dtype and (wider != torch.float32 or autocast_dtype(source) is None):
+        return "its edge_weight has a wider dtype than its x"
+    return ""

@@ -1,0 +1,107 @@
+"""`GCNConv` on the fused sums."""
+
+from typing import Any
+
+import torch
+import torch_geometric.nn as pyg
+from torch import Tensor
+from torch_geometric.typing import Adj, OptTensor
+
+from opsdispatch._compat.layers import GCN_CACHE, HAS_GCN_CACHE
+from opsdispatch._compat.modes import is_scripting
+from opsdispatch.nn import fast_path
+from opsdispatch.nn.fusion.layer import ADAPTERS, run_conv
+from opsdispatch.nn.fusion.term import Term, is_bias_for, read_call
+from opsdispatch.plugin import sum_dtype
+
+
+class GCNConv(pyg.GCNConv):
+    """PyG's `GCNConv`: `lin(x)`, summed over the normalised edges and loops, plus `bias`."""
+
+    # propagate_type: (x: Tensor, edge_weight: OptTensor)
+    # See `RGCNConv` for why both of these are here.
+    propagate = pyg.MessagePassing.propagate
+    _pyg_forward = fast_path.as_pyg_forward(pyg.GCNConv.forward)
+
+    def forward(self, x: Tensor, edge_index: Adj, edge_weight: OptTensor = None) -> Tensor:
+        """Returns `[nodes, out_channels]`.
+
+        Args:
+            x: `[nodes, in_channels]`.
+            edge_index: `[2, E]`. With `cached=True`, only the first call's counts.
+            edge_weight: `[E]`.
+        """
+        if is_scripting():
+            out: Tensor = self._pyg_forward(x, edge_index, edge_weight)
+            return out
+        return run_conv(self, _adapt, x, edge_index, edge_weight)
+
+
+def _adapt(conv: Any, x: Any, edge_index: Any, edge_weight: Any = None) -> Term | str:
+    if not isinstance(x, Tensor):
+        return "its x is not a tensor"
+    if not HAS_GCN_CACHE:
+        return "this release of PyG hides its cache; see `opsdispatch info`"
+    cache = getattr(conv, GCN_CACHE) if conv.normalize and fast_path.is_dense(edge_index) else None
+    edges = (edge_index, edge_weight) if cache is None else cache
+    term = read_call(conv, pyg.GCNConv, x, *edges, None, "lin")
+    if isinstance(term, str):
+        return term
+    bias, weights = conv.bias, term.edge_weight
+    assert term.weight is not None
+    if term.bias is not None or not (
+        bias is None or (fast_path.is_plain_class(bias) and is_bias_for(bias, term.weight))
+    ):
+        return "its bias does not match its lin"
+    # Under autocast the edges' weights and the bias widen the product.
+    dtype = term.dtype if bias is None else torch.promote_types(term.dtype, bias.dtype)
+    if weights is not None or conv.normalize:
+        dtype = torch.promote_types(dtype, x.dtype if weights is None else weights.dtype)
+    term = term._replace(bias=bias, out_dtype=dtype)
+    if not conv.normalize or cache is not None:
+        return term
+    if weights is not None and not (weights.dim() == 1 and weights.is_floating_point()):
+        return "its edge_weight is not a vector of floats"
+    edge_index, weights = _normalised(conv, term)
+    if conv.cached:
+        setattr(conv, GCN_CACHE, (edge_index, weights.to(x.dtype)))
+    return term._replace(edge_index=edge_index, edge_weight=weights)
+
+
+def _normalised(conv: Any, term: Term) -> tuple[Tensor, Tensor]:
+    """The edges with their self-loops, and their weights over the roots of both ends' degrees.
+
+    Unlike PyG's `gcn_norm` it counts in float32 at least, and leaves a bad index for the plan to
+    report. For a sum, it neither waits for the device nor has a size that depends on the edges.
+    """
+    edge_index, given, nodes = term.edge_index.long(), term.edge_weight, term.targets
+    dtype = sum_dtype(term.source.dtype)
+    ends = edge_index.clamp(-1, nodes) % (nodes + 1)  # bad ends go to one more node
+    is_kept = ends.amax(0) < nodes
+    weights = is_kept.to(dtype) if given is None else given.to(dtype) * is_kept
+    degrees = weights.new_zeros(nodes + 1)
+    if conv.add_self_loops:
+        is_loop = ends[0] == ends[1]
+        if given is None:  # PyG heeds `improved` only if there are weights
+            loops = degrees + 1
+        else:
+            places = ends[0].masked_fill(~is_loop, nodes)
+            loops = (degrees + (2 if conv.improved else 1)).index_put((places,), weights)
+        degrees, weights = loops, weights.masked_fill(is_loop, 0)
+    if given is None or weights.is_cpu:
+        degrees = degrees.index_add(0, ends[1], weights)
+    else:  # which sorts, and so gives the same bits each time
+        degrees = degrees.index_put((ends[1],), weights, accumulate=True)
+    roots = degrees[:nodes].rsqrt()
+    roots = torch.nn.functional.pad(roots.masked_fill(roots == torch.inf, 0), (0, 1))
+    weights = roots.index_select(0, ends[0]) * weights * roots.index_select(0, ends[1])
+    if not conv.add_self_loops:
+        return edge_index, weights
+    if term.is_mean:  # it would count the loops that were given, which now weigh nothing
+        is_counted = ~(is_loop & is_kept)
+        edge_index, weights = edge_index[:, is_counted], weights[is_counted]
+    own = torch.arange(nodes, device=edge_index.device).expand(2, nodes)
+    return torch.cat([edge_index, own], 1), torch.cat([weights, (roots * loops * roots)[:nodes]])
+
+
+ADAPTERS[GCNConv] = _adapt

@@ -1,0 +1,86 @@
+"""`HeteroConv`, with all its edge types in one program."""
+
+import functools
+from typing import Any
+
+import torch
+import torch_geometric.nn as pyg
+from torch import Tensor
+from torch_geometric.nn.conv.hetero_conv import group
+from torch_geometric.nn.module_dict import ModuleDict
+from torch_geometric.typing import EdgeType, NodeType
+
+from opsdispatch._compat.modes import is_any_autocast_enabled
+from opsdispatch.nn.fusion.layer import Call, run_layer
+
+_edge_type_of = functools.lru_cache(maxsize=4096)(ModuleDict.to_external_key)
+
+
+class HeteroConv(pyg.HeteroConv):
+    """PyG's `HeteroConv`. It converts its convs, as `accelerate` would, and fuses them."""
+
+    def __init__(self, convs: dict[EdgeType, Any], aggr: str | None = "sum") -> None:
+        from opsdispatch.nn.convert import convert_layers  # which imports this module
+
+        super().__init__(convs, aggr)
+        convert_layers(self)
+
+    def forward(self, *args_dict: Any, **kwargs_dict: Any) -> dict[NodeType, Tensor]:
+        """Returns the result for each node type that is a target of a given edge type.
+
+        Args:
+            args_dict: each of the convs' arguments, as a dict by node type or by edge type.
+            kwargs_dict: likewise, under the argument's name with `_dict` after it.
+        """
+        if not all(name.endswith("_dict") for name in kwargs_dict):
+            refused: dict[NodeType, Tensor] = super().forward(*args_dict, **kwargs_dict)
+            return refused
+        calls: list[Call] = []
+        by_target: dict[NodeType, list[int]] = {}
+        for edge_type, conv in self._by_edge_type():
+            if call := _route(edge_type, conv, args_dict, kwargs_dict):
+                by_target.setdefault(edge_type[2], []).append(len(calls))
+                calls.append(call)
+        aggr = self.aggr
+        if aggr not in ("sum", "mean"):
+            each = [([place], False) for place in range(len(calls))]
+            outs = run_layer("HeteroConv", calls, each, _combine)
+            return {key: group([outs[p] for p in own], aggr) for key, own in by_target.items()}
+        groups = [(own, aggr == "mean") for own in by_target.values()]
+        outs = run_layer("HeteroConv", calls, groups, _combine)
+        if is_any_autocast_enabled():  # which may widen PyG's sum
+            outs = [
+                out if len(own) == 1 else out.to(group([out.new_empty(0)] * 2, aggr).dtype)
+                for out, (own, _) in zip(outs, groups, strict=True)
+            ]
+        return dict(zip(by_target, outs, strict=True))
+
+    def _by_edge_type(self) -> Any:
+        convs = self.convs
+        if type(convs) is not ModuleDict or torch.compiler.is_compiling():
+            return convs.items()
+        return [(_edge_type_of(key), conv) for key, conv in torch.nn.ModuleDict.items(convs)]
+
+
+def _combine(parts: list[Tensor], is_mean: bool) -> Any:
+    return group(parts, "mean" if is_mean else "sum")
+
+
+def _route(edge_type: EdgeType, conv: Any, args_dict: Any, kwargs_dict: Any) -> Call | None:
+    """A conv's share of the arguments. It is not called unless one of them is for its edge type."""
+    source, _, target = edge_type
+    args, kwargs, is_called = [], {}, False
+    for name, values in [*[(None, each) for each in args_dict], *kwargs_dict.items()]:
+        if edge_type in values:
+            value, is_called = values[edge_type], True
+        elif source not in values and target not in values:
+            continue
+        elif source == target:
+            value = values[source]
+        else:
+            value = values.get(source, None), values.get(target, None)
+        if name is None:
+            args.append(value)
+        else:
+            kwargs[name.removesuffix("_dict")] = value
+    return Call(f"{edge_type}", conv, args, kwargs) if is_called else None
