@@ -55,8 +55,9 @@ class TypedSumCase(Case):
     def _types(self, random: torch.Generator) -> list[_Type]:
         """A type for each term and two that the call leaves out, in no order."""
         lengths = [each for output in self.outputs for each in output.terms]
+        # A hub needs many columns: the rounding errors of a few repeated values would not cancel.
         types = [
-            _Type(each, 5 + 7 * (term % 9) if any(each) else term % 2, term)
+            _Type(each, 5 + 7 * (term % 9) + max(each) // 4 if any(each) else term % 2, term)
             for term, each in enumerate(lengths)
         ]
         types += [_Type((1, 1, 1), 4, None)] * 2
