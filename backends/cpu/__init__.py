@@ -7,12 +7,14 @@ from opsdispatch.backends.cpu.ops import (
     gathered_dot,
     graphs,
     grouped,
+    grouped_add,
     library,
     plans,
     scan,
     segment_matmul,
     segment_outer,
     segment_sum,
+    typed_sum,
 )
 from opsdispatch.backends.cpu.runtime.probe import probe
 from opsdispatch.plugin import API_VERSION, FLOAT_DTYPES, Backend, Kernel, Run, hookimpl
@@ -26,12 +28,14 @@ _VECTOR_OPS = {
     "grouped_matmul": grouped.bind_matmul,
     "grouped_outer": grouped.bind_outer,
     "segment_sum": segment_sum.bind,
+    "typed_sum": typed_sum.bind,
     "gathered_dot": gathered_dot.bind,
     "scan": scan.bind_scan,
     "linear_scan": scan.bind_linear,
     "gated_delta_scan": delta.bind_scan,
     "chunk_states": delta.bind_chunk_states,
 }
+_GATHERS = ("segment_sum", "typed_sum", "gathered_dot")
 _LIBRARY_OPS: list[Run] = [
     library.segment_matmul,
     library.segment_outer,
@@ -53,9 +57,21 @@ def opsdispatch_backends() -> list[Backend]:
             features=features,
             rank=rank,
             fills_leftover=op in ("segment_matmul", "segment_sum"),
-            extensions=["index32"] if op in ("segment_sum", "gathered_dot") else [],
+            extensions=["index32"] if op in _GATHERS else [],
         )
         for op, bind in _VECTOR_OPS.items()
+        for build, (rank, features) in _BUILDS.items()
+    ]
+    kernels += [
+        Kernel(
+            op="grouped_add",
+            name=build,
+            build=functools.partial(grouped_add.bind, build),
+            dtypes=FLOAT_DTYPES,
+            features=features,
+            cannot=grouped_add.cannot,
+            rank=rank,
+        )
         for build, (rank, features) in _BUILDS.items()
     ]
     kernels += [

@@ -24,6 +24,8 @@ def may_decline(target, case):
         return problem.segments > 2048
     if name == "wgmma":
         return any(not size or size * target.dtype.itemsize % 16 for size in (case.k, case.n))
+    if (target.backend, target.op) == ("cpu", "grouped_add"):
+        return (case.source == torch.float64) != (target.dtype == torch.float64)
     if target.backend == "cuda" and target.op.startswith(("gated_delta", "chunk_states")):
         is_odd = problem.k % 8 or problem.n % 8
         return problem.k > 256 or (is_odd and name in ("chunked", "tensorop"))
@@ -54,7 +56,7 @@ def test_native_kernels_are_among_the_targets(op, any_device):
     found = {each.backend for each in TARGETS if (each.op, each.torch_device) == (op, any_device)}
     if op == "gated_delta_gradients":  # it is optional
         assert ("cuda" in found) == (any_device.type == "cuda")
-    elif op in ("convert", "typed_sum", "grouped_add") and any_device.type == "cpu":
+    elif op == "convert" and any_device.type == "cpu":  # the reference is one call of torch's
         assert "reference" in found
     else:
         assert found >= {"reference", any_device.type}

@@ -47,12 +47,14 @@ PRAGMA(GCC target(TARGET))
 
 #include "delta/chunk_states.h"
 #include "delta/gated_delta_scan.h"
+#include "grouped_add.h"
 #include "matmul/grouped.h"
 #include "matmul/segment_matmul.h"
 #include "matmul/segment_outer.h"
 #include "scan/scan.h"
 #include "sparse/gathered_dot.h"
 #include "sparse/segment_sum.h"
+#include "sparse/typed_sum.h"
 
 #if defined(TARGET) && defined(__clang__)
 #pragma clang attribute pop

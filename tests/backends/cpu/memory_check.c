@@ -113,6 +113,69 @@ static void check_gathers(enum dtype dtype, int64_t width, int64_t heads, bool i
     free(x);
 }
 
+/* Two types with the same segments, and a hub. The first output takes both in place. The second
+ * takes one, and with `to_pairs` it has a row more than that type has pairs. */
+static void check_typed_sum(enum dtype dtype, int64_t width, bool to_pairs, bool is_int32) {
+    enum { HUB = 4200, ENTRIES = ROWS + HUB };
+    const int64_t type_starts[] = {0, SEGMENTS, 2 * SEGMENTS};
+    int64_t *type_ptr = memcpy(guarded(sizeof type_starts), type_starts, sizeof type_starts);
+    int64_t *ptr = guarded((2 * SEGMENTS + 1) * sizeof *ptr);
+    for (int64_t s = 1; s <= 2 * SEGMENTS; s++)
+        ptr[s] = s <= SEGMENTS ? PTR[s] : ROWS + PTR[s - SEGMENTS] + HUB * (s > SEGMENTS + 2);
+    void *index = guarded((ROWS + ENTRIES) * index_size(!is_int32));
+    for (int64_t p = 0; p < ROWS + ENTRIES; p++)
+        put(!is_int32, index, p, p * 7 % SEGMENTS + SEGMENTS * (p >= ROWS));
+    real *weight = (real *)tensor(REAL_DTYPE, ROWS + ENTRIES);
+    int64_t rows[] = {SEGMENTS, SEGMENTS + to_pairs};
+    char *inputs = tensor(dtype, SEGMENTS * width);
+    char *outs[] = {tensor(dtype, rows[0] * width), tensor(dtype, rows[1] * width)};
+    real *x = widened(dtype, inputs, SEGMENTS * width);
+    real *addend = widened(dtype, outs[0], rows[0] * width);
+
+    const int64_t addresses[] = {AT(outs[0]), AT(outs[1])}, addends[] = {AT(outs[0]), 0};
+    const int64_t shapes[] = {rows[0], width, rows[1], width}, counts[] = {2, 1};
+    const struct given_term first = {AT(inputs), AT(weight), 0, 0, ROWS};
+    const struct given_term second = {AT(inputs), AT(weight), 1, SEGMENTS, ENTRIES};
+    const struct given_term terms[] = {second, first, second};
+    struct call sum = {dtype, 3, {AT(addresses), AT(addends), AT(shapes), AT(counts), AT(terms),
+                                  AT(ptr), AT(index), AT(type_ptr), 2, to_pairs, is_int32}};
+    expect(OPS.typed_sum(&sum) == DONE, "the typed sum's status", 0, width);
+
+    for (int g = 0; g < 2; g++)
+        for (int64_t i = 0; i < rows[g] * width; i++) {
+            real total = g ? 0 : addend[i];
+            for (int64_t s = g * SEGMENTS + i / width; s < 2 * SEGMENTS; s += SEGMENTS)
+                for (int64_t p = ptr[s]; p < ptr[s + 1]; p++)
+                    total += weight[p] * x[p * 7 % SEGMENTS * width + i % width];
+            real rounded;
+            store_one(dtype, (char *)&rounded, 0, total);
+            total = load_one(dtype, (char *)&rounded, 0);
+            expect(load_one(dtype, outs[g], i) == total, "the typed sum", g, width);
+        }
+    free(x), free(addend);
+}
+
+/* The groups end within a task, within a vector and at once. */
+static void check_grouped_add(enum dtype dtype, enum dtype source) {
+    enum { GROUPS = 4 };
+    static const int64_t sizes[GROUPS] = {3, 0, 9001, 130}, counts[GROUPS] = {2, 2, 2, 2};
+    static const double scales[GROUPS] = {1, 1, -2, 0.5};
+    int64_t outs[GROUPS], terms[GROUPS][2];
+    for (int g = 0; g < GROUPS; g++) {
+        outs[g] = AT(tensor(dtype, sizes[g]));
+        for (int t = 0; t < 2; t++) terms[g][t] = AT(tensor(source, sizes[g]));
+    }
+    struct call add = {dtype, 3, {AT(outs), AT(sizes), AT(counts), AT(terms), AT(scales), GROUPS,
+                                  source}};
+    expect(OPS.grouped_add(&add) == DONE, "the grouped sum's status", 0, 0);
+    for (int g = 0; g < GROUPS; g++)
+        for (int64_t i = 0; i < sizes[g]; i++) {
+            real sum = load_one(source, address(terms[g][0]), i) +
+                       load_one(source, address(terms[g][1]), i);
+            expect(load_one(dtype, address(outs[g]), i) == scales[g] * sum, "a grouped sum", g, i);
+        }
+}
+
 /* Each group is smaller than another in one way, so that no group's scratch serves them all. */
 static void check_groups(enum dtype dtype) {
     enum { GROUPS = 5 };
@@ -276,10 +339,13 @@ int main(void) {
         for (size_t i = 0; i < sizeof parts / sizeof *parts; i++) {
             check_gathers(dtype, parts[i][0], parts[i][1], false);
             check_gathers(dtype, parts[i][0], parts[i][1], true);
+            check_typed_sum(dtype, parts[i][0], i % 2, i / 2 % 2);
             check_scans(dtype, parts[i][0], parts[i][1], i % 2);
         }
         check_scans(dtype, 1, 1, true);
         check_groups(dtype);
+        check_grouped_add(dtype, REAL_DTYPE);
+        check_grouped_add(REAL_DTYPE, dtype);
         check_matrix_states(dtype, 1, 1);
         check_matrix_states(dtype, 19, 83);
         check_matrix_states(dtype, 7, 64);

@@ -14,6 +14,8 @@
     OP(grouped_matmul, 3)  \
     OP(grouped_outer, 2)   \
     OP(segment_sum, 12)    \
+    OP(typed_sum, 11)      \
+    OP(grouped_add, 7)     \
     OP(gathered_dot, 9)    \
     OP(scan, 10)           \
     OP(linear_scan, 11)    \

@@ -1,4 +1,4 @@
-/* The Python module. Every op takes integers only, and runs without the GIL:
+/* The Python module. Every op gets integers only (see arguments.h), and runs without the GIL:
  *
  *     vector_op(build, dtype, threads, *arguments)
  *     scalar_op(threads, *arguments)
@@ -6,6 +6,7 @@
 #define Py_LIMITED_API 0x030A0000
 #include <Python.h>
 
+#include "runtime/arguments.h"
 #include "runtime/threads.h"
 
 #ifdef __x86_64__
@@ -53,12 +54,17 @@ static bool read_integers(int64_t *integers, PyObject *const *args, Py_ssize_t c
 /* `args` holds the thread count and then the op's own `count` arguments. */
 static PyObject *run_op(op_function *op, enum dtype dtype, PyObject *const *args, int count) {
     struct call call = {.dtype = dtype};
-    if (!read_integers(&call.threads, args, 1) || !read_integers(call.arguments, args + 1, count))
+    struct tables tables = {0};
+    if (!read_integers(&call.threads, args, 1) ||
+        !read_arguments(call.arguments, &tables, args + 1, count)) {
+        free(tables.values);
         return NULL;
+    }
     call.threads = max(call.threads, 1);
     PyThreadState *state = PyEval_SaveThread();
     enum status status = op(&call);
     PyEval_RestoreThread(state);
+    free(tables.values);
     if (status == OUT_OF_MEMORY)
         return PyErr_Format(PyExc_MemoryError, "no memory for the workspace of a CPU kernel");
     if (status == THREADS_FAILED)
@@ -122,5 +128,6 @@ static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_
 
 PyMODINIT_FUNC PyInit__native(void) {
     detect_processor();
+    if (!(data_ptr_name = PyUnicode_InternFromString("data_ptr"))) return NULL;
     return PyModuleDef_Init(&definition);
 }

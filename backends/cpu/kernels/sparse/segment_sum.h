@@ -25,6 +25,10 @@ enum {
     SUM_STREAMED_BYTES = 16 << 20,
 };
 
+static int64_t sum_split_cost(int64_t width) {
+    return max(SUM_MIN_ROWS, min(SUM_MAX_ROWS, SUM_SPLIT_ELEMENTS / width));
+}
+
 struct sum {
     enum dtype dtype;
     struct rows out, inputs;
@@ -225,9 +229,8 @@ static enum status segment_sum(const struct call *call) {
     pad_end(&job.inputs_end, job.inputs.data, rows * job.inputs.stride);
     pad_end(&job.weights_end, job.weights.data, job.positions * job.weights.stride);
 
-    int64_t split_cost = max(SUM_MIN_ROWS, min(SUM_MAX_ROWS, SUM_SPLIT_ELEMENTS / width));
     enum status status =
-        cut_into_splits(&job.splits, ptr, segments, split_cost, SUM_SEGMENT_COST, false);
+        cut_into_splits(&job.splits, ptr, segments, sum_split_cost(width), SUM_SEGMENT_COST, false);
     if (status != DONE) return status;
     status = run_sum(&job, call, segments);
     free(job.splits.list);
