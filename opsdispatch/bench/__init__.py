@@ -15,6 +15,7 @@ SUITES = (
     "rgcn",
     "rgcn-model",
     "hgt",
+    "models",
     "scan",
     "delta",
     "vulkan-kernels",

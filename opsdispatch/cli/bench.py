@@ -28,6 +28,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         help="thin a workload's rows until its input and output, as float32, fit in this "
         "(0.3 on a CPU, a seventh of a GPU's memory)",
     )
+    add("--scale", type=_amount, help="of the graphs of the suite models (1; 0.25 on a CPU)")
     add(
         "--graph",
         type=_graph,
@@ -81,9 +82,10 @@ def _suite(name: str) -> str:
 
 
 def _workload(name: str) -> str:
+    from opsdispatch.bench.workloads.models import MODELS
     from opsdispatch.bench.workloads.ragged import WORKLOADS
 
-    return _one_of(WORKLOADS, name)
+    return _one_of([*WORKLOADS, *MODELS], name)
 
 
 def _precision(name: str) -> str:

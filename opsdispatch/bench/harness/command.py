@@ -16,6 +16,7 @@ from opsdispatch.bench.harness import backends, chart, report, results
 from opsdispatch.bench.harness.comparison import Job
 from opsdispatch.bench.harness.results import Record
 from opsdispatch.bench.harness.settings import Settings
+from opsdispatch.bench.workloads.models import MODELS
 from opsdispatch.bench.workloads.ragged import PRECISIONS, WORKLOADS
 
 SECONDS = {"cpu": 0.3, "cuda": 0.1}
@@ -27,6 +28,8 @@ def run(arguments: argparse.Namespace) -> int:
         for workload in WORKLOADS.values():
             shapes = ", ".join(f"{k}x{n}" for k, n in workload.shapes)
             print(f"{workload} at {shapes}\n  {workload.source}")
+        for name, model in MODELS.items():
+            print(f"{name}, for the suite models\n  {model.graphs.source}")
         return 0
     machine, records = _saved(arguments) if arguments.from_json else _measured(arguments)
     print(f"\n{report.summary(records)}", flush=True)
@@ -94,6 +97,7 @@ def _measured(arguments: argparse.Namespace) -> tuple[Record, list[Record]]:
 def _settings(arguments: argparse.Namespace) -> Iterator[Settings]:
     """One for each device whose tensors a wanted backend takes."""
     kinds = ["cuda", "cpu"] if torch.cuda.is_available() else ["cpu"]
+    names = arguments.workload or ()
     for device in [arguments.device] if arguments.device else map(torch.device, kinds):
         if requests := backends.requests(device, arguments.backend or ()):
             yield Settings(
@@ -101,7 +105,9 @@ def _settings(arguments: argparse.Namespace) -> Iterator[Settings]:
                 budget=arguments.seconds or SECONDS[device.type],
                 widths=arguments.width or (),
                 precisions=[PRECISIONS[name] for name in arguments.precision or ()],
-                workloads=[WORKLOADS[name] for name in arguments.workload or ()],
+                workloads=[WORKLOADS[name] for name in names if name in WORKLOADS],
+                names=names,
+                scale=arguments.scale,
                 graph=arguments.graph,
                 backend=requests[0],
                 other_backends=[each for each in requests[1:] if each],

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from opsdispatch import BackendError, explain
+from opsdispatch.bench.harness.launches import count_launches
 from opsdispatch.bench.harness.memory import peak_bytes
 from opsdispatch.bench.harness.settings import Settings
 from opsdispatch.bench.harness.timing import Timing, interleave, time_batch
@@ -33,6 +34,7 @@ class Case:
     k: int | None = None  # None where it differs from group to group
     n: int | None = None
     variant: str = ""
+    details: str = ""  # for the title of its table, and not for the summary
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,9 @@ class Contender:
     is_peer: bool = False
     plan: str = ""  # REUSED or INCLUDED, where there is one
     skip: str = ""  # why it is not to be run
+    warm_up: int = 0  # calls before the one that is checked; they count towards its peak memory
+    # Gives the results to check, where those of `call` cannot be compared with float64.
+    check: Callable[[], Sequence[Tensor]] | None = None
 
     @property
     def role(self) -> Role:
@@ -58,7 +63,8 @@ class Row:
     kernels: Sequence[str] = ()  # each `backend/kernel` that ran
     error: float | None = None
     timing: Timing | None = None  # None unless the status is "timed"
-    peak_bytes: int | None = None  # of the first call
+    peak_bytes: int | None = None  # of the first call and its warm-up
+    launches: int | None = None  # a GPU's kernels, copies and fills in one call
     role: Role = "baseline"
     plan: str = ""
     status: Status = "timed"
@@ -95,6 +101,7 @@ def compare(
     memory: bool = False,
     rivals: Collection[str] = (),
     wait: bool = True,
+    launches: bool = False,
 ) -> Comparison:
     """The first contender is the baseline. Peers and `rivals` are timed briefly if far behind."""
     device = settings.device
@@ -108,7 +115,13 @@ def compare(
             if row.timing and (device.type != "cpu" or row.timing.median < LONG_CPU_CALL_SECONDS)
         }
         timings = interleave(repeated, device, settings.budget, rivals, wait)
-    rows = [replace(row, timing=timings.get(row.name, row.timing)) for row in checked]
+        # Counted last, since the profiler can leave later launches slower.
+        counted = repeated if launches and device.type == "cuda" else {}
+        counts = {name: count_launches(call) for name, call in counted.items()}
+    rows = [
+        replace(row, timing=timings.get(row.name, row.timing), launches=counts.get(row.name))
+        for row in checked
+    ]
     return Comparison(case, rows, floor)
 
 
@@ -125,7 +138,7 @@ def against_best_kernel(chosen: Row, *rest: Row) -> dict[str, float]:
 def first_call(
     contender: Contender, precision: Precision, device: torch.device, memory: bool = False
 ) -> Row:
-    """Runs a contender once, and notes its kernels, its error, its time and perhaps its memory."""
+    """Warms a contender up, runs it once, and notes its kernels, error, time and perhaps memory."""
     row = Row(contender.name, role=contender.role, plan=contender.plan)
     if contender.skip:
         return replace(row, status="skipped", reason=contender.skip)
@@ -138,12 +151,16 @@ def first_call(
         kernels.extend(dict.fromkeys(f"{entry.backend}/{entry.kernel}" for entry in dispatches))
 
     def timed() -> None:
+        for _ in range(contender.warm_up):
+            contender.call()
         seconds.append(time_batch(run, device))
 
     try:
         peak = peak_bytes(timed, device) if memory else None
         if not memory:
             timed()
+        if contender.check:
+            results[:] = contender.check()
     except BackendError as error:
         reasons = str(error).splitlines()[1:-1] or [str(error)]  # between the headline and the hint
         return replace(row, status="skipped", reason=" ".join("; ".join(reasons).split()))

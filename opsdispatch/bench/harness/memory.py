@@ -14,8 +14,10 @@ def peak_bytes(call: Callable[[], object], device: torch.device) -> int:
 
 def _on_gpu(call: Callable[[], object], device: torch.device) -> int:
     # cuBLAS takes its workspaces from the allocator, and the first caller should not pay for them.
-    square = torch.ones(64, 64, device=device)
-    torch.addmm(square[0], square, square @ square)
+    # Autograd's thread has workspaces of its own.
+    with torch.enable_grad():
+        square = torch.ones(64, 64, device=device, requires_grad=True)
+        torch.addmm(square[0], square, square @ square).sum().backward()
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_allocated(device)
     call()

@@ -40,6 +40,10 @@ def table(record: Record) -> str:
                 row["reason"].partition("\n")[0][:_REASON_LENGTH] or ", ".join(row["kernels"]),
             ]
         )
+    counts = [_number(row.get("launches"), ",") for row in record["rows"]]
+    if any(counts):
+        for line, cell in zip(lines, ["launches", *counts], strict=True):
+            line.insert(-1, cell)
     if (floor := record["floor_seconds"]) is not None:
         first = record["rows"][0]["seconds"]
         lines.append(["floor", "", _milliseconds(floor), _number(first and floor / first)])

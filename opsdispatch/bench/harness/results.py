@@ -57,7 +57,7 @@ def as_record(suite: str, device: torch.device, comparison: Comparison) -> Recor
         "suite": suite,
         "device": str(device),
         "threads": torch.get_num_threads(),
-        "title": str(case.workload),
+        "title": f"{case.workload} ({case.details})" if case.details else str(case.workload),
         **sizes,
         "variant": case.variant,
         "precision": case.precision.name,
@@ -102,6 +102,7 @@ def _row_as_record(row: Row, first: Row, best: Row | None) -> Record:
         "ratio": over(first),
         "ratio_to_best_peer": over(best),
         "peak_bytes": row.peak_bytes,
+        "launches": row.launches,
         "samples": list(row.timing.samples) if row.timing else [],
     }
 

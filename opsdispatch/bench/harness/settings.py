@@ -29,6 +29,8 @@ class Settings:
     widths: Sequence[int] = ()  # empty: the suite's own
     precisions: Sequence[Precision] = ()
     workloads: Sequence[Workload] = ()
+    names: Sequence[str] = ()  # every workload that was asked for, of whichever suite
+    scale: float | None = None  # of the whole models' graphs
     graph: Graph | None = None  # None: a synthetic one
     backend: str | None = None  # the request that our rows run under
     other_backends: Sequence[str] = ()  # each gets a row more beside the products
@@ -45,13 +47,15 @@ class Settings:
 
     def cases(self, workloads: Iterable[Workload] = ()) -> Iterator[Sized]:
         """Each workload, thinned if it is too large, with each K, N and precision."""
+        if self.names and not self.workloads:
+            return  # only other suites' workloads were asked for
         usual = [each for each in WORKLOADS.values() if not (self.widths and each is ODD_WIDTHS)]
         for precision in self.precisions or usual_precisions(self.device):
             for workload in self.workloads or workloads or usual:
                 is_fixed = workload is ODD_WIDTHS or not self.widths
                 for k, n in workload.shapes if is_fixed else squares(*self.widths):
                     row_bytes = (k + n) * max(precision.dtype.itemsize, 4)
-                    yield workload.thinned_to(self._max_bytes() / row_bytes), k, n, precision
+                    yield workload.thinned_to(self.byte_limit() / row_bytes), k, n, precision
 
     def wants(self, name: str) -> bool:
         return not any(part.lower() in name.lower() for part in self.without)
@@ -60,7 +64,7 @@ class Settings:
         """The reason to skip a peer, if there is one."""
         return "too slow; --slow-peers runs it" if is_slow and not self.slow_peers else ""
 
-    def _max_bytes(self) -> float:
+    def byte_limit(self) -> float:
         if self.max_bytes is not None:
             return self.max_bytes
         if self.device.type == "cpu":

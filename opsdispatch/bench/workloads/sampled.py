@@ -37,6 +37,47 @@ MAG = Schema(
 )
 
 
+def _database(rows: dict[str, int], keys: Sequence[tuple[str, str]]) -> Schema:
+    """A foreign key joins each row of a table to one row of its parent, in both directions."""
+    up = {(table, "key", parent): rows[table] / rows[parent] for table, parent in keys}
+    return Schema(rows, up | {(parent, "rev_key", table): 1 for table, parent in keys})
+
+
+# The tables and rough row counts of RelBench's rel-trial and rel-hm (Robinson et al., 2024).
+_OF_A_STUDY = {
+    "outcomes": 410_000,
+    "analyses": 225_000,
+    "withdrawals": 380_000,
+    "events": 380_000,
+    "designs": 250_000,
+    "eligibilities": 250_000,
+}
+_SHARED = {"interventions": 3_500, "conditions": 4_000, "facilities": 450_000, "sponsors": 53_000}
+_JUNCTIONS = {
+    "study_interventions": 170_000,
+    "study_conditions": 410_000,
+    "study_facilities": 1_800_000,
+    "study_sponsors": 390_000,
+}
+TRIAL = _database(
+    {"studies": 250_000, **_OF_A_STUDY, **_SHARED, **_JUNCTIONS},
+    [
+        *((table, "studies") for table in _OF_A_STUDY | _JUNCTIONS),
+        ("analyses", "outcomes"),
+        *zip(_JUNCTIONS, _SHARED, strict=True),
+    ],
+)
+SHOP = _database(
+    {"customer": 1_370_000, "article": 105_000, "order": 15_000_000},
+    [("order", "customer"), ("order", "article")],
+)
+
+
+def popular(count: int, population: int) -> Tensor:
+    """Draws nodes, the first ones far more often than the last."""
+    return (torch.rand(count).square() * population).long()
+
+
 class _Numbering:
     """The nodes of one type that the batch has so far, numbered as they were found."""
 
@@ -65,7 +106,7 @@ def sample(schema: Schema, seed_type: str, seeds: int, fanouts: Sequence[int]) -
             if mean != 1:
                 degrees = degrees.exponential_(1 / mean).round().clamp(max=fanout)
             targets = frontiers[target].repeat_interleave(degrees.long())
-            drawn = (torch.rand(len(targets)).square() * schema.nodes[source]).long()
+            drawn = popular(len(targets), schema.nodes[source])
             hops[source, relation, target].append(torch.stack([found[source].add(drawn), targets]))
     nodes = {name: each.count for name, each in found.items()}
     return Batch(nodes, {edge_type: torch.cat(parts, 1) for edge_type, parts in hops.items()})

@@ -1,0 +1,71 @@
+"""What the suites share that set an accelerated model beside the same model in stock PyG."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from opsdispatch import explain
+from opsdispatch.bench.harness.comparison import Comparison
+from opsdispatch.bench.oracles.products import worst_product_error
+
+OURS = "accelerated"
+STOCK = "stock PyG"
+WARM_UP_CYCLES = 3  # ours records a program for each class of sizes that it meets
+
+Tensors = TypeVar("Tensors", bound=Tensor | dict[Any, Tensor])  # one, or one for each type
+
+
+def listed(tensors: Tensor | dict[Any, Tensor]) -> list[Tensor]:
+    return [tensors] if isinstance(tensors, Tensor) else list(tensors.values())
+
+
+def renewed(tensors: Tensors) -> Tensors:
+    """New tensor objects on the same memory, for which no plan can have been kept."""
+    if isinstance(tensors, dict):
+        return cast(Tensors, {key: each.detach() for key, each in tensors.items()})
+    return cast(Tensors, tensors.detach())
+
+
+def in_float64(tensors: Tensors) -> Tensors:
+    if isinstance(tensors, dict):
+        return cast(Tensors, {key: in_float64(each) for key, each in tensors.items()})
+    return cast(Tensors, tensors.detach().double().requires_grad_(tensors.requires_grad))
+
+
+def flattened(gradients: Iterable[Tensor | None]) -> list[Tensor]:
+    """Each as one row, since a row of a weight's gradient can cancel. None has no elements."""
+    return [torch.empty(0) if each is None else each.flatten() for each in gradients]
+
+
+def error(got: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    """The worst of any row. It is infinite if a gradient is None on one side only."""
+    if [each.shape for each in got] != [each.shape for each in expected]:
+        return torch.inf
+    filled = [place for place, each in enumerate(expected) if each.numel()]
+    ours, right = ([torch.atleast_2d(side[place]) for place in filled] for side in (got, expected))
+    return worst_product_error(ours, right)
+
+
+def reported(comparison: Comparison, model: Module, *inputs: object) -> Comparison:
+    """Adds our time and memory over stock PyG's, and says how many of our convs are fused."""
+    rows = {row.name: row for row in comparison.rows if row.seconds}
+    if (ours := rows.get(OURS)) is None:
+        return comparison
+    ratios = {}
+    if stock := rows.get(STOCK):
+        ratios = quotients(
+            {"stock": (ours.seconds, stock.seconds), "memory": (ours.peak_bytes, stock.peak_bytes)}
+        )
+    with comparison.case.precision.applied():
+        layers = explain(model, *inputs).layers
+    fused = f"{sum(each.fused for each in layers)} of {len(layers)} convs fused"
+    case = replace(comparison.case, details=f"{comparison.case.details}; {fused}")
+    return replace(comparison, case=case, ratios=ratios)
+
+
+def quotients(pairs: dict[str, tuple[float | None, float | None]]) -> dict[str, float]:
+    return {name: above / below for name, (above, below) in pairs.items() if above and below}
