@@ -16,6 +16,7 @@ SUITES = (
     "rgcn-model",
     "hgt",
     "models",
+    "conv-sweep",
     "scan",
     "delta",
     "vulkan-kernels",

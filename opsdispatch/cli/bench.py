@@ -82,10 +82,11 @@ def _suite(name: str) -> str:
 
 
 def _workload(name: str) -> str:
+    from opsdispatch.bench.workloads.convs import LAYERS, SIZES
     from opsdispatch.bench.workloads.models import MODELS
     from opsdispatch.bench.workloads.ragged import WORKLOADS
 
-    return _one_of([*WORKLOADS, *MODELS], name)
+    return _one_of([*WORKLOADS, *MODELS, *LAYERS, *SIZES], name)
 
 
 def _precision(name: str) -> str:
