@@ -115,10 +115,11 @@ class Prepared:
 
         The function returns `[made]`, which was computed elsewhere from the same plain operands.
         It and they must hold all that the backward pass keeps, and the function must take the same
-        steps for all operands that have the same options.
+        steps for all tensors and numbers, given the options.
         """
-        needs = tuple([type(each) in _PLAIN and each.requires_grad for each in operands])
-        if not any(needs):
+        # For a number or None, its class stands in.
+        needs = tuple([x.requires_grad if type(x) in _PLAIN else type(x) for x in operands])
+        if True not in needs:
             return made[0]
         key = self, options, needs
         if (adoption := _adoptions.get(key)) is None:
