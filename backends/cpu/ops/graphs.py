@@ -1,13 +1,12 @@
 """Checking a graph's edges, and sorting them into its plan; see kernels/plans/."""
 
-import array
 import functools
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from opsdispatch.backends.cpu.runtime.loader import address, extension
+from opsdispatch.backends.cpu.runtime.loader import extension
 from opsdispatch.plugin import Device, Problem, Run
 
 DTYPES = (torch.int32, torch.int64)
@@ -31,23 +30,25 @@ def _check_edges(
     site: int,
 ) -> None:
     """Passes a table with one `struct edge_index` for each edge index."""
-    fields: list[int] = []
+    table = []
     end = 0
     for place, edges in enumerate(edge_indices):
         start, end = end, end + edges.shape[1]
-        fields += edges.data_ptr(), *edges.stride(), start, end, *spans[4 * place : 4 * place + 4]
-    table = array.array("q", fields)
+        table.append((edges, edges.stride(), start, end, spans[4 * place : 4 * place + 4]))
     extension().check_edges(
         torch.get_num_threads(),
-        *map(address, (sources, targets, types, changed)),
-        table.buffer_info()[0],
-        address(edge_type),
+        sources,
+        targets,
+        types,
+        changed,
+        table,
+        edge_type,
         len(edge_indices),
         end,
         count,
         sources.dtype == torch.int64,
         compares,
-        address(fault),
+        fault,
         site,
     )
 
@@ -66,8 +67,16 @@ def coo_to_csr(
 ) -> None:
     extension().coo_to_csr(
         torch.get_num_threads(),
-        *map(address, (ptr, order, owner, index, sorted_values, spoiled)),
-        *map(address, (rows, columns, values, limit)),
+        ptr,
+        order,
+        owner,
+        index,
+        sorted_values,
+        spoiled,
+        rows,
+        columns,
+        values,
+        limit,
         rows.numel(),
         ptr.numel() - 1,
         rows.dtype == torch.int64,
@@ -92,9 +101,18 @@ def group_pairs(
 ) -> None:
     extension().group_pairs(
         torch.get_num_threads(),
-        *map(address, (type_ptr, pair_ptr, pair_target, unit_ptr)),
-        *map(address, (order, edge_pair, edge_source, inverse_degree, counts)),
-        *map(address, (types, targets, sources)),
+        type_ptr,
+        pair_ptr,
+        pair_target,
+        unit_ptr,
+        order,
+        edge_pair,
+        edge_source,
+        inverse_degree,
+        counts,
+        types,
+        targets,
+        sources,
         types.numel(),
         pair_target.numel(),
         type_ptr.numel() - 1,

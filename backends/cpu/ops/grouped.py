@@ -1,7 +1,7 @@
 """Both products for lists of matrices; see kernels/matmul/grouped.h."""
 
-import array
 from collections.abc import Sequence
+from itertools import repeat
 
 import torch
 from torch import Tensor
@@ -39,10 +39,7 @@ def _call(
     *flags: bool,
 ) -> None:
     """Passes a table with one `struct group` for each group."""
-    fields: list[int] = []
-    for group, (result, left, right) in enumerate(zip(results, lefts, rights, strict=True)):
-        vector = 0 if vectors is None else vectors[group].data_ptr()
-        fields += result.data_ptr(), vector, left.data_ptr(), right.data_ptr()
-        fields += 0, *left.shape, right.shape[1]
-    table = array.array("q", fields)
-    entry(torch.get_num_threads(), table.buffer_info()[0], len(results), *flags)
+    addresses = results, vectors or repeat(None), lefts, rights
+    sizes = repeat(0), [left.shape for left in lefts], [right.shape[1] for right in rights]
+    table = list(zip(*addresses, *sizes, strict=False))
+    entry(torch.get_num_threads(), table, len(results), *flags)
