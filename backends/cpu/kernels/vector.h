@@ -18,8 +18,6 @@ enum { LANES = VECTOR_BYTES / REAL_BYTES };
 typedef real vec __attribute__((vector_size(VECTOR_BYTES)));
 typedef real unaligned_vec __attribute__((vector_size(VECTOR_BYTES), aligned(1), may_alias));
 
-#define INLINE static inline __attribute__((always_inline))
-
 /* For loops over registers, whose counts are constant after inlining. */
 #ifdef __clang__
 #define UNROLLED _Pragma("clang loop unroll(full)")

@@ -321,7 +321,24 @@ static void check_graph(bool wide, int64_t edges, int64_t types, int64_t nodes) 
     }
 }
 
+/* Rows that come in blocks, each with a range of its own, which the sort takes one at a time. */
+static void check_runs(bool wide, int64_t entries, int64_t block) {
+    int64_t bytes = entries * index_size(wide), row_count = round_up(entries, block);
+    int64_t *ptr = guarded((row_count + 1) * 8);
+    void *rows = guarded(bytes), *order = guarded(bytes), *owner = guarded(bytes);
+    for (int64_t e = 0; e < entries; e++)
+        put(wide, rows, e, e / block % 3 ? e / block * block + rand() % block : e);
+    struct call sort = {DTYPES, 3, {AT(ptr), AT(order), AT(owner), 0, 0, 0, AT(rows), 0, 0, 0,
+                                    entries, row_count, wide}};
+    expect(coo_to_csr(&sort) == DONE, "the status of a sort in runs", entries, block);
+    for (int64_t at = 0; at < entries; at++) {
+        int64_t row = get(wide, rows, get(wide, order, at));
+        expect(ptr[row] <= at && at < ptr[row + 1], "an entry of a run", entries, block);
+    }
+}
+
 int main(void) {
+    for (int64_t block = 1; block < 5000; block *= 7) check_runs(REAL_BYTES == 8, 9001, block);
     static const int64_t graphs[][3] = {{0, 0, 0},    {0, 3, 5},     {9, 0, 5},        {9, 3, 0},
                                         {ROWS, 1, 1}, {ROWS, 4, 64}, {50001, 9, 70000}};
     for (size_t i = 0; i < sizeof graphs / sizeof *graphs; i++)

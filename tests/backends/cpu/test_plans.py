@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from opsdispatch.backends.cpu.ops import plans
+from opsdispatch.backends.cpu.ops import graphs, plans
 from opsdispatch.conformance import Status, cases, run_case, targets
 from opsdispatch.reference import plans as reference
 
@@ -80,3 +80,38 @@ def test_graph_kernels_on_three_threads(op: str) -> None:
     chosen = [case for case in cases(op) if case.name in names or case.name.startswith("hub")]
     results = [run_case(target, case) for target in targets("cpu", op) for case in chosen]
     assert {result.status for result in results} == {Status.PASSED}, list(map(str, results))
+
+
+def keys_in_blocks(generator: torch.Generator, lengths: list[int]) -> torch.Tensor:
+    """Blocks whose ranges rise, and meet or overlap a little. Some are sorted, or almost."""
+
+    def draw(*choices: int) -> int:
+        return choices[torch.randint(len(choices), (), generator=generator)]
+
+    blocks, least = [], 0
+    for length in lengths:
+        spread = draw(1, 3, 200, 5000, 70_000)
+        keys = least + torch.randint(spread, (length,), generator=generator)
+        blocks.append(keys.sort().values.roll(draw(0, 0, 1, -1, 512)) if draw(0, 1) else keys)
+        least = max(0, int(keys.max()) + draw(-1, 0, 0, 1, 9))
+    return torch.cat(blocks)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("dtype", graphs.DTYPES, ids=str)
+@pytest.mark.parametrize(
+    "lengths",
+    [[1, 2, 40] * 20, [511, 1, 512, 513, 1024, 1023, 3000] * 2, [512] * 9, [700, 140_000, 20_000]],
+    ids=["within_chunks", "across_chunks", "whole_chunks", "shared_by_threads"],
+)
+def test_keys_that_come_in_runs(lengths: list[int], dtype: torch.dtype, threads: int) -> None:
+    torch.set_num_threads(threads)
+    for seed in range(12):
+        rows = keys_in_blocks(torch.Generator().manual_seed(seed), lengths).to(dtype)
+        counts = rows.bincount()
+        ptr, order, owner = torch.full((len(counts) + 1,), -7), -1 - rows, -1 - rows
+        graphs.coo_to_csr(ptr, order, owner, None, None, None, rows, None, None, None)
+        expected = rows.sort(stable=True)
+        assert torch.equal(order.long(), expected.indices)
+        assert torch.equal(owner, expected.values)
+        assert torch.equal(ptr, torch.cat([counts.new_zeros(1), counts.cumsum(0)]))

@@ -43,11 +43,11 @@ static struct field field_of(const struct edge_check *job, const int64_t *place,
 /* By sign bits alone, so that the loops need no branch. */
 static inline int64_t checked(struct field field, int64_t column) {
     uint64_t value = field.values[column * field.stride];
-    uint64_t is_bad = (value | (field.bound - 1 - value)) >> 63;
+    uint64_t is_bad = (uint64_t)sign_of_range(value, field.bound) >> 63;
     return (value + field.first) | -is_bad;
 }
 
-static inline bool copy_finds_bad(bool wide, void *copy, struct field field, int64_t count) {
+INLINE bool copy_finds_bad(bool wide, void *copy, struct field field, int64_t count) {
     int64_t signs = 0;
     for (int64_t column = 0; column < count; column++) {
         int64_t value = checked(field, column);
@@ -57,14 +57,22 @@ static inline bool copy_finds_bad(bool wide, void *copy, struct field field, int
     return signs < 0;
 }
 
-static inline bool differs(bool wide, const void *copy, struct field field, int64_t count) {
+INLINE bool differs(bool wide, const void *copy, struct field field, int64_t count) {
     int64_t bits = 0;
     for (int64_t column = 0; column < count; column++)
         bits |= checked(field, column) ^ get(wide, copy, column);
     return bits;
 }
 
-static void check_part(const void *shared, int64_t part, void *scratch) {
+/* With the usual strides as constants: 1 for a contiguous row, and 0 for one type throughout. */
+INLINE bool check_field(const struct edge_check *job, void *copy, struct field field,
+                        int64_t stride, int64_t count) {
+    field.stride = stride;
+    return job->compares ? WITH_CONSTANT_WIDTH(job->wide, differs, copy, field, count)
+                         : WITH_CONSTANT_WIDTH(job->wide, copy_finds_bad, copy, field, count);
+}
+
+ALSO_FOR_AVX2 static void check_part(const void *shared, int64_t part, void *scratch) {
     const struct edge_check job = *(const struct edge_check *)shared;
     int64_t start = part * KEYS_PER_PART, end = min(job.edges, start + KEYS_PER_PART);
     bool found = false;
@@ -75,8 +83,9 @@ static void check_part(const void *shared, int64_t part, void *scratch) {
             struct field field = field_of(&job, &place, kind);
             field.values += (start - job.table[place].start) * field.stride;
             void *copy = (char *)job.copies[kind] + start * index_size(job.wide);
-            found |= job.compares ? differs(job.wide, copy, field, count)
-                                  : copy_finds_bad(job.wide, copy, field, count);
+            found |= field.stride == 1   ? check_field(&job, copy, field, 1, count)
+                     : field.stride == 0 ? check_field(&job, copy, field, 0, count)
+                                         : check_field(&job, copy, field, field.stride, count);
         }
         start += count;
     }

@@ -1,5 +1,5 @@
 /* Sorts a matrix's entries by row. The sorted keys are the owners, and `ptr` is read off them. */
-#include "plans/radix_sort.h"
+#include "plans/sort.h"
 
 struct csr {
     int64_t *ptr;
@@ -11,17 +11,28 @@ struct csr {
     int64_t kept;
 };
 
-static void write_row_keys(const void *shared, void *keys, int64_t start, int64_t end) {
-    const struct csr job = *(const struct csr *)shared;
-    for (int64_t at = start; at < end; at++) {
-        int64_t row = get(job.wide, job.rows, at);
-        bool is_kept = at < job.limit && is_below(row, job.row_count);
-        if (is_kept && job.columns && get(job.wide, job.columns, at) < 0) {
-            if (job.spoiled) __atomic_store_n(job.spoiled + row, true, __ATOMIC_RELAXED);
-            is_kept = false;
-        }
-        put(job.wide, keys, at, is_kept ? row : job.row_count);
+INLINE void put_row_keys(const bool wide, const struct csr job, void *keys, int64_t start,
+                         int64_t end) {
+    const void *columns = job.columns ? job.columns : job.rows; /* which then change nothing */
+    int64_t stop = max(start, min(end, job.limit)), column_signs = 0;
+    for (int64_t at = start; at < stop; at++) {
+        int64_t row = get(wide, job.rows, at), column = get(wide, columns, at);
+        put(wide, keys, at, (sign_of_range(row, job.row_count) | column) < 0 ? job.row_count : row);
+        column_signs |= column;
     }
+    for (int64_t at = stop; at < end; at++) put(wide, keys, at, job.row_count);
+    if (column_signs >= 0 || !job.spoiled) return;
+    for (int64_t at = start; at < stop; at++) {
+        int64_t row = get(wide, job.rows, at);
+        if (is_below(row, job.row_count) && get(wide, columns, at) < 0)
+            __atomic_store_n(job.spoiled + row, true, __ATOMIC_RELAXED);
+    }
+}
+
+ALSO_FOR_AVX2 static void write_row_keys(const void *shared, void *keys, int64_t start,
+                                         int64_t end) {
+    const struct csr *job = shared;
+    WITH_CONSTANT_WIDTH(job->wide, put_row_keys, *job, keys, start, end);
 }
 
 /* The row after that of the entry before the sorted position `at`. */
@@ -29,11 +40,25 @@ static int64_t next_row(const struct csr *job, int64_t at) {
     return at ? get(job->wide, job->owner, at - 1) + 1 : 0;
 }
 
-static void finish_part(const void *shared, int64_t part, void *scratch) {
+/* For the rows that start from `start` up to `end`. The gaps between owners are too irregular to
+ * branch on, so each entry writes a few rows whatever its gap, and later ones fix the excess. */
+INLINE void write_offsets(const bool wide, const struct csr job, int64_t start, int64_t end) {
+    enum { USUAL_GAP = 8 };
+    int64_t row = next_row(&job, start), end_row = next_row(&job, end);
+    for (int64_t at = start; at < end; at++) {
+        int64_t next = get(wide, job.owner, at) + 1;
+        if (next <= row + USUAL_GAP && row + USUAL_GAP <= end_row)
+            fill_range(job.ptr + row, 0, USUAL_GAP, at);
+        else
+            fill_range(job.ptr, row, next, at);
+        row = next;
+    }
+}
+
+ALSO_FOR_AVX2 static void finish_part(const void *shared, int64_t part, void *scratch) {
     const struct csr job = *(const struct csr *)shared;
     int64_t start = part * KEYS_PER_PART, end = min(job.kept, start + KEYS_PER_PART);
-    for (int64_t at = start, row = next_row(&job, start); at < end; at++)
-        while (row <= get(job.wide, job.owner, at)) job.ptr[row++] = at;
+    WITH_CONSTANT_WIDTH(job.wide, write_offsets, job, start, end);
     for (int64_t at = start; job.index && at < end; at++)
         put(job.wide, job.index, at, get(job.wide, job.columns, get(job.wide, job.order, at)));
     for (int64_t at = start; job.sorted_values && at < end; at++)
@@ -60,11 +85,14 @@ enum status coo_to_csr(const struct call *call) {
         .wide_values = argument[13],
     };
     prefer_huge_pages(job.ptr, job.row_count * sizeof *job.ptr);
+    if (job.index) prefer_huge_pages(job.index, job.entries * index_size(job.wide));
+    if (job.sorted_values)
+        prefer_huge_pages(job.sorted_values, job.entries * index_size(job.wide_values));
     zero_range(job.spoiled, sizeof *job.spoiled, 0, job.row_count);
     struct sort sort = {
         job.wide, job.owner, job.order, job.entries, job.row_count, write_row_keys, &job,
     };
-    enum status status = radix_sort(call, sort, &job.kept);
+    enum status status = sort_by_key(call, sort, &job.kept);
     if (status != DONE) return status;
 
     fill_range(job.ptr, next_row(&job, job.kept), job.row_count + 1, job.kept);

@@ -3,7 +3,7 @@
  * The edges are sorted by `type * target_count + target`, for which the core has chosen a wide
  * enough dtype. A pair starts wherever that key changes: each part counts its pairs, and then
  * numbers them. Until the last step, the sorted keys lie in `edge_source`. */
-#include "plans/radix_sort.h"
+#include "plans/sort.h"
 
 struct pairs {
     int64_t *type_ptr, *pair_ptr, *unit_ptr;
@@ -15,15 +15,21 @@ struct pairs {
     int64_t *pairs_before; /* for each part, and then the total */
 };
 
-static void write_pair_keys(const void *shared, void *keys, int64_t start, int64_t end) {
-    const struct pairs job = *(const struct pairs *)shared;
+INLINE void put_pair_keys(const bool wide, const struct pairs job, void *keys, int64_t start,
+                          int64_t end) {
     for (int64_t at = start; at < end; at++) {
-        int64_t type = get(job.wide, job.types, at), target = get(job.wide, job.targets, at);
-        if (!is_below(type, job.type_count) || !is_below(target, job.target_count) ||
-            get(job.wide, job.sources, at) < 0)
-            type = job.type_count, target = 0;
-        put(job.wide, keys, at, type * job.target_count + target);
+        int64_t type = get(wide, job.types, at), target = get(wide, job.targets, at);
+        int64_t signs = sign_of_range(type, job.type_count) |
+                        sign_of_range(target, job.target_count) | get(wide, job.sources, at);
+        uint64_t key = (uint64_t)type * job.target_count + target;
+        put(wide, keys, at, signs < 0 ? job.type_count * job.target_count : (int64_t)key);
     }
+}
+
+ALSO_FOR_AVX2 static void write_pair_keys(const void *shared, void *keys, int64_t start,
+                                          int64_t end) {
+    const struct pairs *job = shared;
+    WITH_CONSTANT_WIDTH(job->wide, put_pair_keys, *job, keys, start, end);
 }
 
 static int64_t key_before(const struct pairs *job, int64_t at) {
@@ -34,33 +40,38 @@ static int64_t type_before(const struct pairs *job, int64_t at) {
     return at ? key_before(job, at) / job->target_count : -1;
 }
 
-static void count_pairs(const void *shared, int64_t part, void *scratch) {
+ALSO_FOR_AVX2 static void count_pairs(const void *shared, int64_t part, void *scratch) {
     const struct pairs job = *(const struct pairs *)shared;
-    int64_t start = part * KEYS_PER_PART, end = min(job.kept, start + KEYS_PER_PART), pairs = 0;
-    for (int64_t at = start, last = key_before(&job, start); at < end; at++) {
-        int64_t key = get(job.wide, job.edge_source, at);
-        pairs += key != last;
-        last = key;
-    }
+    int64_t start = part * KEYS_PER_PART, end = min(job.kept, start + KEYS_PER_PART);
+    int32_t pairs = get(job.wide, job.edge_source, start) != key_before(&job, start);
+    for (int64_t at = start + 1; at < end; at++)
+        pairs += get(job.wide, job.edge_source, at) != get(job.wide, job.edge_source, at - 1);
     job.pairs_before[part + 1] = pairs;
 }
 
-static void number_pairs(const void *shared, int64_t part, void *scratch) {
-    const struct pairs job = *(const struct pairs *)shared;
+/* Lists where the pairs start before it takes them in turn, which spares a branch for each edge. */
+INLINE void number_part(const bool wide, const struct pairs job, int64_t part, int32_t *starts) {
     int64_t start = part * KEYS_PER_PART, end = min(job.kept, start + KEYS_PER_PART);
-    int64_t pair = job.pairs_before[part] - 1, type = type_before(&job, start);
+    int64_t first_pair = job.pairs_before[part], pairs = 0;
     for (int64_t at = start, last = key_before(&job, start); at < end; at++) {
-        int64_t key = get(job.wide, job.edge_source, at);
-        if (key != last) {
-            pair++;
-            while (key >= (type + 1) * job.target_count) job.type_ptr[++type] = pair;
-            job.pair_ptr[pair] = at;
-            job.unit_ptr[pair] = pair;
-            put(job.wide, job.pair_target, pair, key - type * job.target_count);
-        }
-        put(job.wide, job.edge_pair, at, pair);
+        int64_t key = get(wide, job.edge_source, at);
+        starts[pairs] = at - start;
+        pairs += key != last;
+        put(wide, job.edge_pair, at, first_pair + pairs - 1);
         last = key;
     }
+    for (int64_t i = 0, type = type_before(&job, start); i < pairs; i++) {
+        int64_t pair = first_pair + i, at = start + starts[i], key = get(wide, job.edge_source, at);
+        while (key >= (type + 1) * job.target_count) job.type_ptr[++type] = pair;
+        job.pair_ptr[pair] = at;
+        job.unit_ptr[pair] = pair;
+        put(wide, job.pair_target, pair, key - type * job.target_count);
+    }
+}
+
+static void number_pairs(const void *shared, int64_t part, void *scratch) {
+    const struct pairs *job = shared;
+    WITH_CONSTANT_WIDTH(job->wide, number_part, *job, part, scratch);
 }
 
 static void finish_edges(const void *shared, int64_t part, void *scratch) {
@@ -80,7 +91,7 @@ static void finish_edges(const void *shared, int64_t part, void *scratch) {
 }
 
 /* Fills what lies past the last pair and the last kept edge. */
-static void fill_spare_room(const struct pairs *job, int64_t pairs) {
+ALSO_FOR_AVX2 static void fill_spare_room(const struct pairs *job, int64_t pairs) {
     int64_t size = index_size(job->wide), real_size = job->in_double ? 8 : 4;
     fill_range(job->type_ptr, type_before(job, job->kept) + 1, job->type_count + 1, pairs);
     fill_range(job->pair_ptr, pairs, job->room + 1, job->kept);
@@ -100,7 +111,8 @@ static enum status read_off_pairs(const struct call *call, const struct pairs *j
     for (int64_t part = 0; part < parts; part++) before[part + 1] += before[part];
     counts[0] = before[parts], counts[1] = job->kept;
     fill_spare_room(job, before[parts]);
-    status = run_parts(call, number_pairs, job, job->kept);
+    status = run_tasks(number_pairs, job, parts, threads_for(call, job->kept),
+                       min(job->kept, KEYS_PER_PART) * sizeof(int32_t));
     return status == DONE ? run_parts(call, finish_edges, job, job->kept) : status;
 }
 
@@ -125,11 +137,16 @@ enum status group_pairs(const struct call *call) {
         .wide = argument[16],
         .in_double = argument[17],
     };
+    prefer_huge_pages(job.pair_ptr, job.room * sizeof *job.pair_ptr);
+    prefer_huge_pages(job.unit_ptr, job.room * sizeof *job.unit_ptr);
+    prefer_huge_pages(job.pair_target, job.room * index_size(job.wide));
+    prefer_huge_pages(job.edge_pair, job.edges * index_size(job.wide));
+    prefer_huge_pages(job.inverse_degree, job.edges * (job.in_double ? 8 : 4));
     int64_t left_out = job.type_count * job.target_count;
     struct sort sort = {
         job.wide, job.edge_source, job.order, job.edges, left_out, write_pair_keys, &job,
     };
-    enum status status = radix_sort(call, sort, &job.kept);
+    enum status status = sort_by_key(call, sort, &job.kept);
     if (status != DONE) return status;
     job.pairs_before = allocate(divide_up(job.kept, KEYS_PER_PART) + 1, sizeof(int64_t));
     if (!job.pairs_before) return OUT_OF_MEMORY;

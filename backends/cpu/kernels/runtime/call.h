@@ -57,6 +57,8 @@ struct vector_ops {
 SCALAR_OPS(DECLARE_FUNCTION)
 #undef DECLARE_FUNCTION
 
+#define INLINE static inline __attribute__((always_inline))
+
 static inline void *address(int64_t argument) { return (void *)(intptr_t)argument; }
 
 static inline int64_t element_size(enum dtype dtype) {

@@ -3,7 +3,7 @@
  *
  * A task is a run of an output's rows, or one part of a hub: a row with too many entries for one
  * task. It merges its terms (see typed_terms.h), and then sums as segment_sum.h does. Whichever
- * part of a hub ends last adds up all the parts in their order, so timing cannot change the bits. */
+ * part of a hub ends last adds up all the parts in their order, so timing changes no bits. */
 #pragma once
 
 #include "sparse/segment_sum.h"
@@ -41,8 +41,8 @@ struct sink {
     bool is_partial, streams; /* a partial sum is stored as `real` */
 };
 
-/* An output may be its own addend, so nothing may spill into other rows or blocks. The last vectors
- * of a block move back to overlap the others, and only a block narrower than one is read in part. */
+/* An output may be its own addend, so nothing may spill into other rows or blocks. A block's last
+ * vectors move back to overlap the others, and only a block narrower than one is read in part. */
 INLINE int64_t vector_start(int vectors, int j, int64_t columns) {
     return vectors == 1 ? 0 : j < vectors - 2 ? j * LANES : min(j * LANES, columns - LANES);
 }
