@@ -7,15 +7,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from models import LinkPredictor, Rescal, Rgcn
+from models import HeteroSage, LinkPredictor, Rescal, Rgcn
 from torch import Tensor
 from training import History, TrueTails, batches, filtered_mrr, loss_of, train, with_inverses
 from triples import Graph, TriplesError, read_graph
 
 import opsdispatch
 
-MODELS = {"rescal": "RESCAL on HeteroLinear", "rgcn": "R-GCN on RGCNConv, with a DistMult decoder"}
-STEPS = {"rescal": 200, "rgcn": 100}
+MODELS = {
+    "rescal": "RESCAL on HeteroLinear",
+    "rgcn": "R-GCN on RGCNConv, with a DistMult decoder",
+    "sage": "GraphSAGE on to_hetero and SAGEConv, with a DistMult decoder",
+}
+STEPS = {"rescal": 200, "rgcn": 100, "sage": 60}
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,7 @@ def main() -> None:
         with_inverses(split, len(graph.relations)).to(options.device)
         for split in (graph.train, graph.valid, graph.test)
     ]
-    # On a large graph and a CPU, stock PyG's R-GCN takes seconds a step: it must be asked for.
+    # On a large graph and a CPU, a stock encoder takes seconds a step: it must be asked for.
     for kind in options.model or (["rescal"] if options.folder else MODELS):
         print(f"\n{MODELS[kind]}", flush=True)
         results = {}
@@ -61,7 +65,9 @@ def main() -> None:
 
 def build(kind: str, graph: Graph, training: Tensor, width: int) -> LinkPredictor:
     sizes = len(graph.entities), 2 * len(graph.relations), width
-    return Rgcn(*sizes, training) if kind == "rgcn" else Rescal(*sizes)
+    if kind == "rescal":
+        return Rescal(*sizes)
+    return Rgcn(*sizes, training) if kind == "rgcn" else HeteroSage(*sizes, training)
 
 
 def run(
@@ -118,7 +124,7 @@ def parse_options() -> argparse.Namespace:
         "--model",
         choices=MODELS,
         action="append",
-        help="repeatable (default: both on UMLS, rescal on a folder)",
+        help="repeatable (default: all on UMLS, rescal on a folder)",
     )
     defaults = ", ".join(f"{steps} for {kind}" for kind, steps in STEPS.items())
     add("--steps", type=positive, help=f"training steps (default: {defaults})")

@@ -6,7 +6,7 @@ import sys
 import link_prediction
 import pytest
 import torch
-from models import LinkPredictor, Rgcn
+from models import HeteroSage, LinkPredictor, Rgcn
 from training import TrueTails, batches, filtered_mrr, train, with_inverses
 from triples import read_graph
 
@@ -49,31 +49,46 @@ def test_the_rgcn_has_the_losses_of_stock_pyg(demo):
 
 
 @needs_umls
-def test_the_rgcn_learns_umls():
+def test_sage_has_the_losses_of_stock_pyg(demo):
+    out = demo("--model", "sage", "--steps", 4, "--width", 16)
+    assert "to_hetero" in out
+    assert float(re.search(r"losses in 4 steps: (\S+)", out)[1]) < 1e-4
+
+
+def test_every_conv_of_sage_is_fused():
+    triples = torch.tensor([[0, 0, 1], [1, 1, 2], [2, 0, 3]])  # the last relation has no edges
+    model = opsdispatch.accelerate(HeteroSage(4, 3, 8, triples))
+    assert [each.fused for each in opsdispatch.explain(model.encode).layers] == [True] * 6
+
+
+@needs_umls
+@pytest.mark.parametrize("kind", ["rgcn", "sage"])
+def test_an_encoder_learns_umls(kind):
     graph = read_graph(link_prediction.umls_folder())
     training, test = (
         with_inverses(each, len(graph.relations)) for each in (graph.train, graph.test)
     )
     torch.manual_seed(0)
-    model = opsdispatch.accelerate(link_prediction.build("rgcn", graph, training, 64))
-    train(model, batches(training, 1024, 0), 60, "rgcn")
+    model = opsdispatch.accelerate(link_prediction.build(kind, graph, training, 64))
+    train(model, batches(training, 1024, 0), 60, kind)
     assert filtered_mrr(model, test, TrueTails(torch.cat([training, test]))) > 0.5
 
 
-def test_by_default_both_models_run_and_only_one_copy_is_accelerated(demo, monkeypatch, tmp_path):
+def test_by_default_all_models_run_and_only_one_copy_is_accelerated(demo, monkeypatch, tmp_path):
     for split in ("train", "valid", "test"):
         (tmp_path / f"{split}.csv").write_text("a,r,b\nb,r,c\n")
     monkeypatch.setattr(link_prediction, "umls_folder", lambda: tmp_path)
     reports = []
     monkeypatch.setattr(link_prediction, "report", reports.append)
     demo("--steps", 2)
-    assert len(reports) == 2
+    assert len(reports) == 3
     assert all(each["opsdispatch"].kernels and not each["stock PyG"].kernels for each in reports)
 
 
-def test_the_encoder_hears_from_two_hops_away_and_no_further():
+@pytest.mark.parametrize("encoder", [Rgcn, HeteroSage])
+def test_an_encoder_hears_from_two_hops_away_and_no_further(encoder):
     path = torch.tensor([[0, 0, 1], [1, 1, 2], [2, 0, 3]])
-    model = Rgcn(4, 2, 8, path)
+    model = encoder(4, 2, 8, path)
     (grad,) = torch.autograd.grad(model.encode()[3].sum(), model.embedding)
     assert grad.any(1).tolist() == [False, True, True, True]
 
