@@ -39,7 +39,8 @@ in no segment, and the core fills their rows of the output (see `Kernel.fills_le
     `type_ptr[type + 1]` on, with `first` for `column`. `weight` is None or `[positions, 1]` in
     `sum_dtype`. A term has at most `entries` positions, and with the flag `unit` at most one for a
     row. Widths differ between outputs: `Problem.n` is the largest, `k` divides them all, and there
-    is no row count. The bits are the same on every run. A backend that leaves this out has its
+    is no row count. An output may be rounded once for every 300 terms and outputs of the call.
+    The bits are the same on every run. A backend that leaves this out has its
     `segment_sum` run once for each term.
 
 `gathered_dot(out, left, left_index, right, right_index)`

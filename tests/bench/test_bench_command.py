@@ -139,7 +139,7 @@ def test_other_commands_do_not_load_the_benchmark():
     program = "import sys; from opsdispatch import cli; cli.main(['info']); print(*sys.modules)"
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, check=True)
     loaded = done.stdout.decode().splitlines()[-1].split()
-    heavy = "opsdispatch.bench.", "torch_geometric", "matplotlib"
+    heavy = "opsdispatch.bench.", "matplotlib"  # `info` loads PyG, to look for its private names
     assert not [name for name in loaded if name.startswith(heavy)]
 
 

@@ -1,6 +1,7 @@
 """What an adapter makes of one call of a conv, and the checks that all adapters share."""
 
 from collections.abc import Callable
+from operator import index
 from typing import Any, NamedTuple, Union
 
 import torch
@@ -89,7 +90,8 @@ def read_call(
     dtype = source.dtype if weight is None else _dtype_in_product(source)
     if edge_weight is not None and (reason := _why_unweighted(edge_weight, edge_index, source)):
         return reason
-    shape = (source.shape[1], None if weight is None else weight.shape[0])
+    # `index` makes constants of them, where a compiler would have symbols.
+    shape = index(source.shape[1]), None if weight is None else index(weight.shape[0])
     if reason := why_no_kernels(requested_backend(None), source.device, dtype, *shape):
         return reason
     graph = targets, edge_index, edge_weight, type(aggr) is pyg.MeanAggregation

@@ -4,6 +4,7 @@ import ctypes
 import struct
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +17,8 @@ from opsdispatch.backends.cuda.runtime import gpu, launches, python_launcher
 from opsdispatch.backends.cuda.runtime.structs import ADDRESS, I64, INT, TENSOR_MAP, Array, Struct
 from opsdispatch.core import prepared
 from opsdispatch.dispatch import registry, selector
+from opsdispatch.nn import HeteroConv, SAGEConv
+from opsdispatch.plans import graph as graph_plans
 from opsdispatch.plans.pairs import Graph, sort_into_pairs
 from opsdispatch.plugin import Device, hookimpl
 
@@ -168,6 +171,16 @@ def graph(rows):
     sort_into_pairs(edges, None, Graph(3, rows, rows, (0, rows) * 6, False, torch.float32), None)
 
 
+def typed_layer(rows):
+    """As under capture, where nothing is read from the device."""
+    edge_types = [("a", "to", "a"), ("b", "to", "a"), ("a", "to", "b")]
+    layer = HeteroConv({key: SAGEConv(8, 8) for key in edge_types}, "mean").bfloat16()
+    counts = rows, rows % 5, 40
+    edges = {key: torch.zeros(2, n).long() for key, n in zip(edge_types, counts, strict=True)}
+    with mock.patch.object(graph_plans, "is_capturing", lambda _: True):
+        train(*layer({"a": leaf(rows, 8), "b": leaf(rows % 7 + 2, 8)}, edges).values())
+
+
 CALLS = {
     "tensorop": lambda rows: product(rows, 16),
     "wgmma": lambda rows: product(rows, 520),
@@ -178,6 +191,7 @@ CALLS = {
     "scan": lambda rows: od.scan(leaf(rows, 3), [0, 2, rows]),
     "delta": delta,
     "graph": graph,
+    "typed layer": typed_layer,
 }
 
 

@@ -15,13 +15,13 @@ import pytest
 import torch
 
 import opsdispatch as od
-from opsdispatch.nn import RGCNConv
+from opsdispatch.nn import HeteroConv, RGCNConv, SAGEConv
 from opsdispatch.ops.delta.chunk_states import chunk_states
 
 SIZES = [0, 1, 130, 0, 700, 65, 0]
 KERNELS = (
     "multiply|finish|_sums|dot_rows|scan|mark_starts|check_ptr|_index|spoil|_keys|_bins|_offsets"
-    "|clear|delta_|chunk_states|_edges|coo_to_csr|group_pairs|convert"
+    "|clear|delta_|chunk_states|_edges|coo_to_csr|group_pairs|convert|add|join_splits"
 )
 
 
@@ -85,6 +85,10 @@ def graphs(dtype):
         train(od.edge_sum(x, edge_index, reduce="mean"), od.edge_dot(x, x, edge_index))
         layer = RGCNConv(8, 8, 5).to("cuda", dtype)
         train(layer(x, edge_index, torch.randint(5, (edges,), device="cuda")))
+        hubs = torch.stack([edge_index[0], edge_index[1] % 2])
+        by_type = {("a", "to", "a"): edge_index, ("a", "hub", "a"): hubs}
+        layer = HeteroConv({key: SAGEConv(8, 3) for key in by_type}, "mean").to("cuda", dtype)
+        train(layer({"a": x}, by_type)["a"])
 
 
 def exercise(dtype, backend, tool):

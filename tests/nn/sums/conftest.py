@@ -19,7 +19,7 @@ EDGE_TYPES = [("a", "x", "b"), ("b", "y", "a"), ("b", "z", "b"), ("c", "w", "b")
 
 @pytest.fixture(autouse=True)
 def _named_backend(request, _isolated):
-    """`auto` leaves graphs as small as these to PyG's code."""
+    """`auto` may leave graphs as small as these to PyG's code."""
     if "auto" in request.fixturenames:
         yield
         return
