@@ -15,7 +15,7 @@ from opsdispatch.conformance.primitives.convert import hard_values, require_conv
 from opsdispatch.conformance.primitives.data import Data
 from opsdispatch.plugin import FLOAT_DTYPES, Problem, Run
 
-_TERMS_IN_A_BATCH = 320  # a kernel may store the running output after so many, which rounds it
+_TERMS_IN_A_BATCH = 300  # a kernel may store the running output after so many, which rounds it
 
 
 class Group(NamedTuple):

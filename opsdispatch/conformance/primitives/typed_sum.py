@@ -17,7 +17,7 @@ from opsdispatch.conformance.oracles import products as oracle
 from opsdispatch.conformance.primitives.data import Data
 from opsdispatch.plugin import FLOAT_DTYPES, Problem, Run, sum_dtype
 
-_TERMS_IN_A_BATCH = 320  # a kernel may store the running output after so many, which rounds it
+_TERMS_IN_A_BATCH = 300  # a kernel may store the running output after so many, which rounds it
 _ADDENDS = ("in_place", "none", "separate")
 _SPARE = 3  # pairs, positions and rows of inputs that there is room for, but that nothing uses
 

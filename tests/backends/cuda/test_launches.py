@@ -175,7 +175,7 @@ def typed_layer(rows):
     """As under capture, where nothing is read from the device."""
     edge_types = [("a", "to", "a"), ("b", "to", "a"), ("a", "to", "b")]
     layer = HeteroConv({key: SAGEConv(8, 8) for key in edge_types}, "mean").bfloat16()
-    counts = rows, rows % 5, 40
+    counts = rows, rows % 5 + 1, 40
     edges = {key: torch.zeros(2, n).long() for key, n in zip(edge_types, counts, strict=True)}
     with mock.patch.object(graph_plans, "is_capturing", lambda _: True):
         train(*layer({"a": leaf(rows, 8), "b": leaf(rows % 7 + 2, 8)}, edges).values())
