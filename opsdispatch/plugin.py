@@ -352,4 +352,4 @@ def sum_dtype(dtype: torch.dtype) -> torch.dtype:
 def workspace_allocator(device: torch.device) -> Callable[[int, torch.dtype], torch.Tensor]:
     """Returns `allocate(count, dtype)`, which gives a kernel a vector of scratch memory."""
     allocate = allocator(device)
-    return lambda count, dtype: allocate((count,), (1,), dtype)
+    return lambda count, dtype: allocate()((count,), (1,), dtype)

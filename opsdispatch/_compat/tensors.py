@@ -58,24 +58,20 @@ def counts_writes(tensor: Tensor) -> bool:
     return bool(_HAS_VERSION) and not tensor.is_inference()
 
 
-def allocator(device: torch.device) -> Allocate:
-    """Returns `allocate(sizes, strides, dtype)`, for use where no mode or transform is active."""
+def allocator(device: torch.device) -> Callable[[], Allocate]:
+    """Returns a function that gives `allocate(sizes, strides, dtype)` for the present call.
+
+    That is for use where no mode or transform is active.
+    """
 
     def anywhere(sizes: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         return torch.empty_strided(sizes, strides, dtype=dtype, device=device)
 
     if device.type != "cuda" or _empty_on_gpu is None:
-        return anywhere
+        return lambda: anywhere
+    # In deterministic mode, torch fills new memory with NaN, which the shortcut would skip.
     index, poisons = device.index, torch.are_deterministic_algorithms_enabled
-
-    def on_gpu(sizes: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        # In deterministic mode, torch fills new memory with NaN, which the shortcut would skip.
-        if _current_gpu() != index or poisons():
-            return anywhere(sizes, strides, dtype)
-        made: Tensor = _empty_on_gpu(sizes, strides, dtype)
-        return made
-
-    return on_gpu
+    return lambda: anywhere if _current_gpu() != index or poisons() else _empty_on_gpu
 
 
 def tensor_guard(

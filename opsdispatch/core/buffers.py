@@ -65,7 +65,9 @@ class Buffer:
         self.shape, self.dtype, self.device = tuple(shape), dtype, device
         self.strides = dense_strides(self.shape) if strides is None else tuple(strides)
         self.base: Buffer = self if base is None else base.base
-        """The buffer that this is a view of, from its first element."""
+        """The buffer that this is a view of."""
+        self._offset = 0 if base is None else base._offset
+        """In bytes, from the start of the base."""
         self.is_operand = self.requires_grad = False
         self.is_cpu, self.is_cuda = device.type == "cpu", device.type == "cuda"
         self._is_new = strides is None
@@ -102,7 +104,8 @@ class Buffer:
                 base._address = Address(self.recording.address_of(base), code, guards)
             else:
                 base._address = _NewAddress(0, code, guards, is_late=True)
-        return base._address
+        address: Size = base._address + self._offset if self._offset else base._address
+        return address
 
     def has_address(self) -> bool:
         return self._address is not None
@@ -167,6 +170,16 @@ class Buffer:
         self._require_no_gradient()
         return self._view("[0]", self.shape[1:], self.strides[1:])
 
+    def __getitem__(self, part: slice) -> "Buffer":
+        """Only a fixed part of a vector that the program has made."""
+        if type(part) is not slice or not (self._is_new and self.dim() == 1) or self.requires_grad:
+            _refuse()
+        start, stop, step = part.indices(self.shape[0])
+        assert step == 1
+        view = self._view(f"[{start}:{stop}]", (stop - start,), (1,))
+        view._offset = start * self.element_size()
+        return view
+
     def overwritten(self) -> "Buffer":
         """The same memory as a new value, for a kernel that works in place."""
         assert not self.base.is_operand
@@ -200,7 +213,7 @@ class Buffer:
         raise NotRecordable(f"a buffer has no {name}")
 
     __torch_function__: Any = classmethod(_refuse)
-    __getitem__ = __mul__ = __rmul__ = __radd__ = __sub__ = __rsub__ = __matmul__ = _refuse
+    __mul__ = __rmul__ = __radd__ = __sub__ = __rsub__ = __matmul__ = _refuse
 
 
 def share_memory(buffers: Sequence[Buffer]) -> list[Buffer]:

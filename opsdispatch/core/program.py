@@ -238,7 +238,7 @@ def _write_guards(writer: _Writer, recording: Recording) -> None:
 def _write_steps(
     writer: _Writer, recording: Recording, steps: Sequence[Step], results: Any
 ) -> None:
-    made = set[Buffer]()
+    made, allocators = set[Buffer](), dict[torch.device, str]()
     writer.add("operands.clear()")
     if recording.choices:
         listeners, record = writer.code(explanation.Listening), writer.code(explanation.record)
@@ -252,7 +252,10 @@ def _write_steps(
             if not buffer.is_operand and buffer not in made:
                 made.add(buffer)
                 args = writer.code((buffer.shape, buffer.strides, buffer.dtype))
-                writer.add(f"{buffer.code} = {writer.code(allocator(buffer.device))}{args}")
+                if buffer.device not in allocators:
+                    allocators[buffer.device] = name = f"allocate{len(allocators)}"
+                    writer.add(f"{name} = {writer.code(allocator(buffer.device))}()")
+                writer.add(f"{buffer.code} = {allocators[buffer.device]}{args}")
 
     for step, dying in zip(steps, _last_uses(steps, results), strict=True):
         allocate(step.args)

@@ -23,6 +23,10 @@ def note(layer: torch.nn.Module, reason: str) -> None:
             log.append((layer, reason))
 
 
+def is_heard() -> bool:
+    return bool(_listeners.logs)
+
+
 @contextlib.contextmanager
 def listening() -> Iterator[Log]:
     log: Log = []

@@ -11,11 +11,12 @@ from torch_geometric import EdgeIndex, Index
 from torch_geometric.nn import MessagePassing
 
 from opsdispatch._compat import layers
-from opsdispatch._compat.modes import is_batched, is_traced, is_tracing
+from opsdispatch._compat.modes import is_batched, is_traced, is_tracing, is_transforming
 from opsdispatch.plugin import FLOAT_DTYPES
 
 _BLIND = "this release of torch or PyG hides its hooks; see `opsdispatch info`"
 _PLAIN = Tensor, Parameter
+_PLAIN_OR_NONE = Parameter, type(None), Tensor
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
@@ -54,10 +55,9 @@ def why_called(name: str, module: Any, *types: type) -> str:
     if not layers.CAN_INSPECT:
         return _BLIND
     # Before the hooks, since a lazy module has one of its own.
-    if not torch.compiler.is_compiling():
-        for each in layers.own_parameters(module):
-            if each is not None and type(each) not in _PLAIN:
-                return f"its {name} has lazy or sharded parameters"
+    for each in layers.own_parameters(module):
+        if type(each) not in _PLAIN_OR_NONE and not torch.compiler.is_compiling():
+            return f"its {name} has lazy or sharded parameters"
     if layers.has_hooks(module):
         return f"its {name} has a hook, or there is a global one"
     return f"the forward of its {name} has been replaced" if "forward" in module.__dict__ else ""
@@ -123,13 +123,13 @@ def is_integer_tensor(value: Any, dims: int) -> bool:
 
 def why_unplanned(edge_index: Any, device: torch.device) -> str:
     """Why no plan can be built for it, or "" if one can."""
-    if not is_integer_tensor(edge_index, 2) or not (is_tracing() or edge_index.shape[0] == 2):
-        return "its edges are not a dense [2, E] tensor of integers"
-    if is_tracing() or is_exporting_to_onnx():
+    if is_traced() and (is_tracing() or is_exporting_to_onnx()):
         return "it is being traced or exported to ONNX"
+    if not is_integer_tensor(edge_index, 2) or edge_index.shape[0] != 2:
+        return "its edges are not a dense [2, E] tensor of integers"
     if edge_index.is_meta or edge_index.device != device:
         return f"its edges are on {edge_index.device}"
-    if not torch.compiler.is_compiling() and is_batched(edge_index):
+    if is_transforming() and not torch.compiler.is_compiling() and is_batched(edge_index):
         return "vmap gives it a graph for each sample"
     return ""
 

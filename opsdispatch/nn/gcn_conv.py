@@ -10,8 +10,8 @@ from torch_geometric.typing import Adj, OptTensor
 from opsdispatch._compat.layers import GCN_CACHE, HAS_GCN_CACHE
 from opsdispatch._compat.modes import is_scripting
 from opsdispatch.nn import fast_path
-from opsdispatch.nn.fusion.layer import ADAPTERS, run_conv
-from opsdispatch.nn.fusion.term import Term, is_bias_for, read_call
+from opsdispatch.nn.fusion.layer import run_conv
+from opsdispatch.nn.fusion.term import ADAPTERS, Adapter, Term, is_bias_for, read_call
 from opsdispatch.plugin import sum_dtype
 
 
@@ -34,10 +34,10 @@ class GCNConv(pyg.GCNConv):
         if is_scripting():
             out: Tensor = self._pyg_forward(x, edge_index, edge_weight)
             return out
-        return run_conv(self, _adapt, x, edge_index, edge_weight)
+        return run_conv(self, _ADAPTER, (x, edge_index, edge_weight))
 
 
-def _adapt(conv: Any, x: Any, edge_index: Any, edge_weight: Any = None) -> Term | str:
+def _read(conv: Any, x: Any, edge_index: Any, edge_weight: Any = None) -> Term | str:
     if not isinstance(x, Tensor):
         return "its x is not a tensor"
     if not HAS_GCN_CACHE:
@@ -104,4 +104,4 @@ def _normalised(conv: Any, term: Term) -> tuple[Tensor, Tensor]:
     return torch.cat([edge_index, own], 1), torch.cat([weights, (roots * loops * roots)[:nodes]])
 
 
-ADAPTERS[GCNConv] = _adapt
+ADAPTERS[GCNConv] = _ADAPTER = Adapter(_read, has_own_steps=True, normalises_first=True)

@@ -8,8 +8,8 @@ from torch_geometric.typing import Adj, Size
 
 from opsdispatch._compat.modes import is_scripting
 from opsdispatch.nn import fast_path
-from opsdispatch.nn.fusion.layer import ADAPTERS, run_conv
-from opsdispatch.nn.fusion.term import Features, Term, read_call
+from opsdispatch.nn.fusion.layer import run_conv
+from opsdispatch.nn.fusion.term import ADAPTERS, Adapter, Features, Term, read_call
 
 
 class GINConv(pyg.GINConv):
@@ -31,10 +31,10 @@ class GINConv(pyg.GINConv):
         if is_scripting():
             out: Tensor = self._pyg_forward(x, edge_index, size)
             return out
-        return run_conv(self, _adapt, x, edge_index, size)
+        return run_conv(self, _ADAPTER, (x, edge_index, size), size)
 
 
-def _adapt(conv: Any, x: Any, edge_index: Any, size: Any = None) -> Term | str:
+def _read(conv: Any, x: Any, edge_index: Any, size: Any = None) -> Term | str:
     term = read_call(conv, pyg.GINConv, x, edge_index, None, size)
     if isinstance(term, str):
         return term
@@ -47,4 +47,4 @@ def _adapt(conv: Any, x: Any, edge_index: Any, size: Any = None) -> Term | str:
     return term._replace(finish=finish)
 
 
-ADAPTERS[GINConv] = _adapt
+ADAPTERS[GINConv] = _ADAPTER = Adapter(_read, has_own_steps=True)

@@ -8,8 +8,8 @@ from torch_geometric.typing import Adj, OptTensor, Size
 
 from opsdispatch._compat.modes import is_scripting
 from opsdispatch.nn import fast_path
-from opsdispatch.nn.fusion.layer import ADAPTERS, run_conv
-from opsdispatch.nn.fusion.term import Features, Term, read_call
+from opsdispatch.nn.fusion.layer import run_conv
+from opsdispatch.nn.fusion.term import ADAPTERS, Adapter, Features, Term, read_call
 
 
 class GraphConv(pyg.GraphConv):
@@ -34,13 +34,13 @@ class GraphConv(pyg.GraphConv):
         if is_scripting():
             out: Tensor = self._pyg_forward(x, edge_index, edge_weight, size)
             return out
-        return run_conv(self, _adapt, x, edge_index, edge_weight, size)
+        return run_conv(self, _ADAPTER, (x, edge_index, edge_weight, size), size)
 
 
-def _adapt(
+def _read(
     conv: Any, x: Any, edge_index: Any, edge_weight: Any = None, size: Any = None
 ) -> Term | str:
     return read_call(conv, pyg.GraphConv, x, edge_index, edge_weight, size, "lin_rel", "lin_root")
 
 
-ADAPTERS[GraphConv] = _adapt
+ADAPTERS[GraphConv] = _ADAPTER = Adapter(_read)

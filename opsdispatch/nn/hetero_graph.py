@@ -11,9 +11,9 @@ from torch.fx import Graph, GraphModule, Node
 from torch.nn import Module
 from torch_geometric.nn import MessagePassing
 
-from opsdispatch.nn.fusion.layer import ADAPTERS, Call, Group, run_layer
+from opsdispatch.nn.fusion.layer import Call, Group, run_layer
 from opsdispatch.nn.fusion.linears import run_linears
-from opsdispatch.nn.fusion.term import LINEARS
+from opsdispatch.nn.fusion.term import ADAPTERS, LINEARS
 
 
 class FusedGraphModule(GraphModule):

@@ -9,8 +9,8 @@ from torch_geometric.typing import Adj, Size
 
 from opsdispatch._compat.modes import is_scripting
 from opsdispatch.nn import fast_path
-from opsdispatch.nn.fusion.layer import ADAPTERS, run_conv
-from opsdispatch.nn.fusion.term import LINEARS, Features, Term, read_call
+from opsdispatch.nn.fusion.layer import run_conv
+from opsdispatch.nn.fusion.term import ADAPTERS, LINEARS, Adapter, Features, Term, read_call
 
 
 class SAGEConv(pyg.SAGEConv):
@@ -32,10 +32,10 @@ class SAGEConv(pyg.SAGEConv):
         if is_scripting():
             out: Tensor = self._pyg_forward(x, edge_index, size)
             return out
-        return run_conv(self, _adapt, x, edge_index, size)
+        return run_conv(self, _ADAPTER, (x, edge_index, size), size)
 
 
-def _adapt(conv: Any, x: Any, edge_index: Any, size: Any = None) -> Term | str:
+def _read(conv: Any, x: Any, edge_index: Any, size: Any = None) -> Term | str:
     root_lin = "lin_r" if conv.root_weight else None
     term = read_call(conv, pyg.SAGEConv, x, edge_index, None, size, "lin_l", root_lin)
     if isinstance(term, str):
@@ -51,4 +51,4 @@ def _normalize(out: Tensor) -> Tensor:
     return torch.nn.functional.normalize(out, p=2.0, dim=-1)
 
 
-ADAPTERS[SAGEConv] = _adapt
+ADAPTERS[SAGEConv] = _ADAPTER = Adapter(_read)

@@ -82,6 +82,14 @@ def report_pending() -> None:
         _complain(*found)
 
 
+def report_now(device: torch.device) -> None:
+    """Waits for the checks that have been launched on the device's stream, and reports."""
+    if device.type == "cuda" and _mailbox is not None:
+        torch.cuda.current_stream(device).synchronize()
+        if _mailbox.record[0] > 0 and (found := _mailbox.take(is_late=False)):
+            _complain(*found)
+
+
 def _outcome(label: str) -> str:
     is_of_layer = "|edge_type" in label
     return "such edges are left out" if is_of_layer else "the affected rows are zero"
@@ -154,7 +162,7 @@ class _Mailbox:
                 site = label, warn, "an unknown line", 0
             return self._sites.setdefault(site, len(self._sites) + 1)
 
-    def take(self) -> tuple[str, bool, str] | None:
+    def take(self, is_late: bool = True) -> tuple[str, bool, str] | None:
         with _lock:
             record = list(self.record)
             if record[0] <= 0:
@@ -162,8 +170,8 @@ class _Mailbox:
             self.record[0] = 0
             label, warn, file, line = list(self._sites)[record[0] - 1]
         where = f"{file}:{line}" if line else file
-        found = f"found on the GPU after the call at {where} had returned"
-        return f"{_describe(label, record)} ({found})", warn, _outcome(label)
+        found = f" (found on the GPU after the call at {where} had returned)" * is_late
+        return _describe(label, record) + found, warn, _outcome(label)
 
 
 _lock = threading.Lock()

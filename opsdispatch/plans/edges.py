@@ -128,8 +128,6 @@ class Edges:
 
     def _view(self, name: Hashable, build: Callable[[], Any]) -> Any:
         """`build()`, which is kept for later calls on the same stream."""
-        if name in self._views:
-            return self._views[name]
         like = self._sources
         if is_eager := has_values(like) and not (self._is_captured or is_capturing(like)):
             # Another stream could read it before it is whole.
@@ -153,7 +151,9 @@ class Edges:
         return is_bad
 
     def _by_target(self) -> Csr:
-        csr: Csr = self._view("csr", lambda: to_csr(self._targets, self._size[1], self._sources))
+        csr: Csr | None = self._views.get("csr")  # which `_finish` has left for every stream
+        if csr is None:
+            csr = self._view("csr", lambda: to_csr(self._targets, self._size[1], self._sources))
         return csr
 
     def _by_source(self) -> Csr:

@@ -181,7 +181,8 @@ def current_plan(
     tensors = edge_indices if edge_type is None else [*edge_indices, edge_type]
     if is_capturing(tensors[0]):
         label = _label(layer, len(edge_indices), edge_type)
-        _, edges, counts = sort_into_pairs(edge_indices, edge_type, graph, label)
+        _, edges, summary = sort_into_pairs(edge_indices, edge_type, graph, label)
+        counts = summary[-2:]
         return GraphPlan(edges.with_room(counts, graph.targets), graph.sources, counts)
     bounds.prepare_for_capture(tensors[0])
     key = graph, *[each.shape[1] for each in edge_indices]
@@ -191,10 +192,8 @@ def current_plan(
         cache.forget(tensors, key)
     del kept  # before its successor takes memory
     with fit_for_training():
-        copy, edges, counts = sort_into_pairs(edge_indices, edge_type, graph, None)
-        pair_count, edge_count = counts.tolist()
-        # Now, while the device is idle, and not behind the next kernels.
-        first_pairs = edges.type_ptr.tolist() if edge_type is None else None
+        copy, edges, summary = sort_into_pairs(edge_indices, edge_type, graph, None)
+        *first_pairs, pair_count, edge_count = summary.tolist()
         plan = GraphPlan(edges.cut_to(pair_count, edge_count, graph.targets), graph.sources)
         plan.first_pairs = first_pairs
     if edge_count < copy.types.shape[0]:

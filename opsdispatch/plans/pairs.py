@@ -63,17 +63,17 @@ class SortedEdges(NamedTuple):
 
     def with_room(self, counts: Tensor, targets: int) -> Pairs:
         """For a caller that cannot wait for the counts."""
-        by_target = to_csr(self.pair_target, targets, limit=counts)
-        return Pairs(*self[:4], by_target.ptr, by_target.order, *self.by_edge)
+        by_target = _grouping.directly((), [self.pair_target, counts, targets])
+        return Pairs(*self[:4], *by_target, *self.by_edge)
 
     def cut_to(self, pairs: int, edges: int, targets: int) -> Pairs:
         """Without the spare room, and without the edges that were left out."""
         pair_target, by_edge = self.pair_target[:pairs], self.by_edge
-        by_target = to_csr(pair_target, targets)
+        by_target = _grouping.directly((), [pair_target, None, targets])
         if edges < by_edge[0].shape[0]:
             by_edge = [each[:edges] for each in by_edge]
         ptrs = self.type_ptr, self.pair_ptr[: pairs + 1], self.unit_ptr[: pairs + 1]
-        return Pairs(*ptrs, pair_target, by_target.ptr, by_target.order, *by_edge)
+        return Pairs(*ptrs, pair_target, *by_target, *by_edge)
 
 
 class Copy(NamedTuple):
@@ -128,15 +128,17 @@ def _sort(
     count = len(given) // 5
     spanned = sum(given[count + (2 if is_reversed else 4) :: 4])
     room = min(edges, spanned if given[count] is None else types * targets)
-    ptrs = type_ptr, pair_ptr, unit_ptr = [new(n + 1, torch.int64) for n in (types, room, room)]
+    summary = new(types + 3, torch.int64)  # so that the host reads both parts at once
+    type_ptr, counts = summary[:-2], summary[-2:]
+    ptrs = _, pair_ptr, unit_ptr = type_ptr, new(room + 1, torch.int64), new(room + 1, torch.int64)
     by_edge = new(edges), new(edges), new(edges), like.new_empty((edges, 1), dtype=dtype)
-    pair_target, counts = new(room), new(2, torch.int64)
+    pair_target = new(room)
     ends = (copy.row_0, copy.row_1) if is_reversed else (copy.row_1, copy.row_0)
     flags = ["double"] * (dtype == torch.float64)
     choice = select_for_plan("group_pairs", pair_target, edges, types, *flags)
     outs = type_ptr, pair_ptr, pair_target, unit_ptr, *by_edge, counts
     launch(choice, *outs, copy.types, *ends, targets)
-    return tuple(copy), (*ptrs, pair_target, by_edge), counts
+    return tuple(copy), (*ptrs, pair_target, by_edge), summary
 
 
 def _compare(types: int, *given: Any) -> None:
@@ -148,6 +150,12 @@ def _report(types: int, label: str, *given: Any) -> None:
     on_tensors(bounds.check_now, choice.run, label, False, *args)
 
 
+def _group_by_target(pair_target: Tensor, limit: Tensor | None, targets: int) -> tuple[Tensor, ...]:
+    """As a function of its own, it allocates only the outputs that are used."""
+    return to_csr(pair_target, targets, limit=limit)[:2]
+
+
+_grouping = Prepared("group_by_target", _group_by_target)
 _sorting = Prepared("plan_pairs", _sort)
 _comparing = Prepared("compare_edges", _compare)
 _reporting = Prepared("check_edges", _report)
@@ -156,14 +164,14 @@ _reporting = Prepared("check_edges", _report)
 def sort_into_pairs(
     edge_indices: Sequence[Tensor], edge_type: Tensor | None, graph: Graph, label: str | None
 ) -> tuple[Copy, SortedEdges, Tensor]:
-    """Also returns the numbers of pairs and of good edges, on the device.
+    """Also returns `type_ptr` and then the numbers of pairs and of good edges, on the device.
 
     It does not wait. Bad edges are left out, and reported only if there is a `label`.
     """
     options = graph.types, graph.is_reversed, graph.dtype, label
     operands = [graph.sources, graph.targets, *_operands(edge_indices, edge_type, graph)]
-    copy, edges, counts = _sorting.directly(options, operands)
-    return Copy(*copy), SortedEdges(*edges), counts
+    copy, edges, summary = _sorting.directly(options, operands)
+    return Copy(*copy), SortedEdges(*edges), summary
 
 
 def has_changed(

@@ -4,8 +4,9 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from opsdispatch import BackendError, explain, grouped_matmul
-from opsdispatch.reference import products
+from opsdispatch import BackendError, explain, grouped_matmul, restore, use_backend
+from opsdispatch.nn import HeteroConv, SAGEConv
+from opsdispatch.reference import gather, products
 
 OUTER = {"op": "segment_outer", "run": products.segment_outer}
 
@@ -52,3 +53,40 @@ def test_call_with_nothing_to_write_reaches_no_kernel(install, plugin):
     (out,) = grouped_matmul([x], [w], backend="a")
     out.sum().backward()
     assert (out.shape, w.grad.shape) == ((3, 0), (2, 0))
+
+
+def typed_step(model, backend):
+    torch.manual_seed(1)
+    xs = {key: torch.randn(5, 3, requires_grad=True) for key in "ab"}
+    edges = {key: torch.randint(5, (2, 9)) for key in model.convs.keys()}  # noqa: SIM118
+    with use_backend(backend):
+        out = model(xs, edges)["a"]
+    return out, torch.autograd.grad(out.square().sum(), [*xs.values(), *model.parameters()])
+
+
+@pytest.fixture
+def typed_layer():
+    return HeteroConv({(key, "to", "a"): SAGEConv(3, 2) for key in "ab"}, "mean")
+
+
+@pytest.mark.filterwarnings("ignore:There exist node types")
+def test_a_typed_layer_is_composed_of_the_first_primitives(install, plugin, typed_layer):
+    install(plugin("a", {}, OUTER, {"op": "segment_sum", "run": gather.segment_sum}))
+    ran = explain(typed_step, typed_layer, "a")
+    assert {entry.backend for entry in ran} == {"a"}
+    assert {entry.op for entry in ran} == {"segment_matmul", "segment_outer", "segment_sum"}
+    assert_close(typed_step(typed_layer, "a"), typed_step(restore(typed_layer), "a"))
+
+
+@pytest.mark.filterwarnings("ignore:There exist node types")
+@pytest.mark.parametrize(
+    ("backend", "reason"), [("a", "cannot run both"), ("auto", "only the slow reference")]
+)
+def test_a_typed_layer_that_no_kernel_serves_runs_pygs_code(
+    install, plugin, typed_layer, backend, reason
+):
+    sums = {"op": "segment_sum", "run": gather.segment_sum, "should_not": lambda *_: ["is slow"]}
+    install(plugin("a", {}, sums))  # it has no kernel for the weights' gradient
+    ran = explain(typed_step, typed_layer, backend)
+    assert not ran
+    assert [reason in layer.reason for layer in ran.layers] == [True, True]

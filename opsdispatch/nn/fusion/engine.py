@@ -52,7 +52,7 @@ def run_outputs(label: str, outputs: Sequence[Output]) -> list[Tensor]:
         pairs = plan.pair_counts()
         orders = [_cheaper_order(*each, has_grad) for each in zip(terms, pairs, edges, strict=True)]
     else:
-        pairs = [torch.sym_min(n, term.targets) for term, n in zip(terms, edges, strict=True)]
+        pairs = [min(n, term.targets) for term, n in zip(terms, edges, strict=True)]
         orders = [_order_by_widths(term) for term in terms]
     goes_back = goes_back or (has_grad and MULTIPLY_FIRST in orders)
     weightings = [term.is_mean + 2 * (term.edge_weight is not None) - 1 for term in terms]

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from opsdispatch.dispatch import layer_log
 from opsdispatch.nn import fast_path
+from opsdispatch.nn.fusion import small, tuning
 from opsdispatch.nn.fusion.engine import (
     Output,
     has_learnable_edges,
@@ -14,10 +15,7 @@ from opsdispatch.nn.fusion.engine import (
     run_alone,
     run_outputs,
 )
-from opsdispatch.nn.fusion.term import Term
-
-ADAPTERS: dict[type, Callable[..., Term | str]] = {}
-"""For each conv of ours: takes the conv and its arguments, and gives its term or a reason."""
+from opsdispatch.nn.fusion.term import ADAPTERS, Adapter, Term
 
 
 class Call(NamedTuple):
@@ -34,9 +32,11 @@ Combine = Callable[[list[Any], bool], Any]
 """The wrapper's own sum, or mean, of several results."""
 
 
-def run_conv(conv: Any, adapt: Callable[..., Term | str], *args: Any) -> Tensor:
+def run_conv(conv: Any, adapter: Adapter, args: tuple[Any, ...], size: Any = None) -> Tensor:
     """The forward pass of a conv that stands alone, which is the case of one edge type."""
-    term = adapt(conv, *args)
+    if small.is_small(adapter, conv, *args):
+        return _run_small(conv, adapter, args, size)
+    term = adapter.read(conv, *args)
     if isinstance(term, str):
         layer_log.note(conv, term)
         out: Tensor = conv._pyg_forward(*args)
@@ -47,11 +47,20 @@ def run_conv(conv: Any, adapt: Callable[..., Term | str], *args: Any) -> Tensor:
     return _finished(term, run_outputs(f"{type(conv).__name__}\n", [Output([term], 1.0)])[0])
 
 
+def _run_small(conv: Any, adapter: Adapter, args: Sequence[Any], size: Any) -> Tensor:
+    out = small.run_small(adapter, conv, args, size)
+    if layer_log.is_heard():  # a reason that would hold for a larger graph too comes first
+        term = adapter.read(conv, *args)
+        layer_log.note(conv, term if isinstance(term, str) else small.REASON)
+    return out
+
+
 def run_layer(
     layer: str, calls: Sequence[Call], groups: Sequence[Group], combine: Combine
 ) -> list[Any]:
     """Each group's result. Every call is in one group."""
-    terms = [_adapted(call) for call in calls]
+    are_few = _are_few(calls)
+    terms = [_adapted(call, are_few) for call in calls]
     members = [_members(terms, *group) for group in groups]
     fused = _run_programs(layer, calls, terms, [each for own in members for each in own])
 
@@ -79,15 +88,31 @@ def run_layer(
     return outs
 
 
-def _adapted(call: Call) -> Term | None:
+def _are_few(calls: Sequence[Call]) -> bool:
+    """Whether the convs that gain from being together are too few to pay for a plan."""
+    count = 0
+    for call in calls:
+        adapter = ADAPTERS.get(type(call.conv))
+        count += adapter is not None and not adapter.has_own_steps
+        if count >= tuning.LEAST_TYPES["cpu"]:
+            return False
+    if count < tuning.LEAST_TYPES["gpu"]:
+        return True
+    return all(each.is_cpu for each in calls[0].args[1:2] if isinstance(each, Tensor))
+
+
+def _adapted(call: Call, are_few: bool) -> Term | None:
     """None for a conv that must be called, and then speaks for itself."""
-    adapt = ADAPTERS.get(type(call.conv))
-    if adapt is None:
+    _, conv, args, kwargs = call
+    adapter = ADAPTERS.get(type(conv))
+    if adapter is None:
         return None
-    if reason := fast_path.why_called_itself(call.conv):
-        layer_log.note(call.conv, f"{reason}, so it runs apart from the other edge types")
+    if reason := fast_path.why_called_itself(conv):
+        layer_log.note(conv, f"{reason}, so it runs apart from the other edge types")
         return None
-    term = adapt(call.conv, *call.args, **call.kwargs)
+    if (are_few or adapter.has_own_steps) and small.is_small(adapter, conv, *args, **kwargs):
+        return None
+    term = adapter.read(conv, *args, **kwargs)
     return None if isinstance(term, str) else term
 
 

@@ -39,6 +39,20 @@ class Term(NamedTuple):
     """The rest of the conv's forward pass. It keeps the term out of a sum over edge types."""
 
 
+class Adapter(NamedTuple):
+    """All that the engine knows of a class of conv."""
+
+    read: Callable[..., Term | str]
+    """Takes the conv and its arguments, and gives its term or why PyG's own code must run."""
+    has_own_steps: bool = False
+    """Each edge type takes some of torch's operations even when it is fused."""
+    normalises_first: bool = False
+    """PyG's code drops some edges unchecked, and under autocast sums half precision."""
+
+
+ADAPTERS: dict[type, Adapter] = {}
+
+
 def read_call(
     conv: Any,
     pyg_class: Any,

@@ -17,3 +17,9 @@ JOINED_GPU_TYPES = 6
 JOINED_GPU_MOST_WORK = 2e8  # multiply-adds for each type
 JOINED_CPU_LEAST_WORK = 5e7
 JOINED_CPU_MOST_WIDTH = 256
+
+# Below so many gathered numbers, a conv by itself is quicker in PyG's code. The second figure is
+# for a conv that has steps of its own for each edge type.
+LEAST_GATHERED = {"cpu": (4e5, 8e5), "gpu": (1e8, 1.5e8)}
+# So many edge types of the other convs pay for a plan together, however few their edges.
+LEAST_TYPES = {"cpu": 3, "gpu": 2}

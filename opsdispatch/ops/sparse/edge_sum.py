@@ -7,6 +7,7 @@ from torch import Tensor
 
 from opsdispatch._compat.modes import is_tracing
 from opsdispatch.core import arguments
+from opsdispatch.core.prepared import Prepared
 from opsdispatch.dispatch import requested_backend
 from opsdispatch.ops.sparse.fixed import CsrMatrix, spmm
 from opsdispatch.ops.sparse.functions import widened_weight
@@ -92,23 +93,30 @@ def _inverse_degrees(csr: Csr, targets: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _unweighted(x: Tensor, plan: Edges, is_mean: bool, backend: str) -> Tensor:
-    csr, mean_in = plan._by_target(), sum_dtype(x.dtype) if is_mean else None
-    transposed = _matrix(plan, csr, mean_in, True) if wants_transpose(x) else None
-    return spmm(x, _matrix(plan, csr, mean_in, False), transposed, backend)
+    csr = plan._by_target()
+    operands = [x, csr.ptr, csr.index, _shares(plan, x, False) if is_mean else None]
+    if wants_transpose(x):
+        csc = plan._by_source()
+        operands += csc.ptr, csc.index, _shares(plan, x, True) if is_mean else None
+    out: Tensor = _prepared((backend,), operands)
+    return out
 
 
-def _matrix(plan: Edges, csr: Csr, mean_in: torch.dtype | None, is_transposed: bool) -> CsrMatrix:
-    """The matrix that sums each target's sources, or takes their mean in a dtype."""
+def _multiply(backend: str, x: Tensor, *plan: Any) -> Tensor:
+    return spmm(x, CsrMatrix(*plan[:3]), CsrMatrix(*plan[3:]) if plan[3:] else None, backend)
 
-    def build() -> CsrMatrix:
-        view = plan._by_source() if is_transposed else csr
-        if mean_in is None:
-            return CsrMatrix(view.ptr, view.index)
-        targets = view.index if is_transposed else view.owner
-        return CsrMatrix(view.ptr, view.index, _inverse_degrees(csr, targets, mean_in))
 
-    matrix: CsrMatrix = plan._view((mean_in, is_transposed), build)
-    return matrix
+_prepared = Prepared(_NAME, _multiply)
+
+
+def _shares(plan: Edges, x: Tensor, is_transposed: bool) -> Tensor:
+    """Each entry's weight in its target's mean."""
+    csr, dtype = plan._by_target(), sum_dtype(x.dtype)
+    targets = plan._by_source().index if is_transposed else csr.owner
+    shares: Tensor = plan._view(
+        (dtype, is_transposed), lambda: _inverse_degrees(csr, targets, dtype)
+    )
+    return shares
 
 
 def _weighted(x: Tensor, weight: Tensor | None, plan: Edges, is_mean: bool, backend: str) -> Tensor:
@@ -118,7 +126,7 @@ def _weighted(x: Tensor, weight: Tensor | None, plan: Edges, is_mean: bool, back
             weight = weight.masked_fill(plan._bad_edges(), 0)
         weight = weight.index_select(0, csr.order)
     if is_mean:
-        shares: Any = _matrix(plan, csr, sum_dtype(x.dtype), False).values
+        shares = _shares(plan, x, False)
         weight = shares if weight is None else weight * shares
     pattern = CsrPattern(csr.ptr, csr.index, csr.owner)
     if wants_transpose(x):

@@ -1,0 +1,79 @@
+"""What `auto` leaves to PyG's code, and what happens where a backend lacks a kernel."""
+
+import pytest
+import torch
+import torch_geometric.nn as pyg
+from torch.testing import assert_close
+
+import opsdispatch.nn
+from opsdispatch import explain, use_backend
+from opsdispatch.nn.fusion import small, tuning
+
+pytestmark = pytest.mark.usefixtures("auto")
+every_conv = pytest.mark.parametrize("name", ["SAGEConv", "GraphConv", "GCNConv", "GINConv"])
+
+
+def make(name, device, package=opsdispatch.nn):
+    torch.manual_seed(0)
+    args = (torch.nn.Linear(8, 8),) if name == "GINConv" else (8, 8)
+    return getattr(package, name)(*args).to(device)
+
+
+def graph(device, edges=30):
+    return torch.randn(10, 8, device=device), torch.randint(10, (2, edges), device=device)
+
+
+@every_conv
+def test_a_small_conv_runs_pygs_code_and_a_large_one_is_fused(any_device, monkeypatch, name):
+    monkeypatch.setitem(tuning.LEAST_GATHERED, "gpu", tuning.LEAST_GATHERED["cpu"])
+    conv, stock = make(name, any_device), make(name, any_device, pyg)
+    for edges, reason in (30, small.REASON), (120_000, ""):
+        inputs = graph(any_device, edges)
+        ran = explain(conv, *inputs)
+        assert [layer.reason for layer in ran.layers] == [reason]
+        assert bool(ran) == (not reason)
+        assert_close(conv(*inputs), stock(*inputs), rtol=1e-3, atol=0.05)
+
+
+def test_a_reason_that_would_last_comes_first():
+    conv = make("SAGEConv", "cpu")
+    conv.register_message_forward_hook(lambda *_: None)
+    assert "hook" in explain(conv, *graph("cpu")).layers[0].reason
+
+
+@every_conv
+@pytest.mark.parametrize("edge", [(10, 0), (0, 10), (-1, 0), (0, -1), (11, 11)])
+def test_a_small_conv_refuses_a_bad_index(any_device, name, edge):
+    conv, (x, edges) = make(name, any_device), graph(any_device)
+    conv(x, edges)
+    edges[:, 4] = torch.tensor(edge)
+    with pytest.raises(
+        ValueError, match=rf"^{name}: edge_index\[.\]\[4\] is {max(edge, key=abs)},"
+    ):
+        conv(x, edges)
+    assert conv(x, edges[:, :4]).isfinite().all()
+
+
+def test_half_precision_and_the_warning_mode_stay_fused(any_device, monkeypatch):
+    conv, (x, edges) = make("SAGEConv", any_device), graph(any_device)
+    assert explain(conv.bfloat16(), x.bfloat16(), edges).layers[0].fused
+    monkeypatch.setenv("OPSDISPATCH_BOUNDS_CHECK", "warn")
+    assert explain(conv.float(), x, edges).layers[0].fused
+
+
+def test_several_small_edge_types_are_fused_together(device, sums, pair):
+    sums.check(*pair)
+
+
+def test_one_small_edge_type_is_not(any_device, sums, wrapper):
+    edge_types = [("a", "to", "a")]
+    stock = sums.model(wrapper, edge_types=edge_types).to(any_device)
+    batch = sums.batch(any_device, edge_types=edge_types)
+    sums.check(sums.converted(stock), stock, batch, unfused=[""])
+
+
+def test_a_backend_that_cannot_run_it_leaves_it_to_pyg(sums, wrapper):
+    stock = sums.model(wrapper)
+    with use_backend("cuda"):  # which takes no host tensors
+        ran = sums.check(sums.converted(stock), stock, sums.batch(), unfused=[""])
+    assert "the backend 'cuda' cannot run" in ran.layers[0].reason
