@@ -66,7 +66,7 @@ class Buffer:
         self.strides = dense_strides(self.shape) if strides is None else tuple(strides)
         self.base: Buffer = self if base is None else base.base
         """The buffer that this is a view of."""
-        self._offset = 0 if base is None else base._offset
+        self._offset: int = 0 if base is None else base._offset
         """In bytes, from the start of the base."""
         self.is_operand = self.requires_grad = False
         self.is_cpu, self.is_cuda = device.type == "cpu", device.type == "cuda"

@@ -43,8 +43,9 @@ def _read(conv: Any, x: Any, edge_index: Any, edge_weight: Any = None) -> Term |
     if not HAS_GCN_CACHE:
         return "this release of PyG hides its cache; see `opsdispatch info`"
     cache = getattr(conv, GCN_CACHE) if conv.normalize and fast_path.is_dense(edge_index) else None
-    edges = (edge_index, edge_weight) if cache is None else cache
-    term = read_call(conv, pyg.GCNConv, x, *edges, None, "lin")
+    if cache is not None:
+        edge_index, edge_weight = cache
+    term = read_call(conv, pyg.GCNConv, x, edge_index, edge_weight, lin="lin")
     if isinstance(term, str):
         return term
     bias, weights = conv.bias, term.edge_weight

@@ -62,7 +62,8 @@ class _Derivatives:
     def backward(self, args: Args, needs_grad: Needs, *grads: Tensor | None) -> Args:
         """Each term gets a gradient of its own, or clipping would scale a shared one twice."""
         counts, scales, source, _ = args[-4:]
-        by_term = [pair for *pair, n in zip(grads, scales, counts, strict=True) for _ in range(n)]
+        by_group = zip(grads, scales, counts, strict=True)
+        by_term = [(grad, scale) for grad, scale, count in by_group for _ in range(count)]
         wanted = {
             place: (grad, scale)
             for place, (grad, scale) in enumerate(by_term)

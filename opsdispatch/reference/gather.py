@@ -72,7 +72,8 @@ def sum_term_by_term(
             sums = widened(sum_segments(inputs, offsets - span.start, *entries))
             total = sums if total is None else total + sums
         assert total is not None
-        outs.append(total.to((own[0][0] if own else addend).dtype, copy=not own))
+        like: Any = own[0][0] if own else addend
+        outs.append(total.to(like.dtype, copy=not own))
     return outs
 
 

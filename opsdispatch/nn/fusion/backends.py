@@ -9,7 +9,6 @@ from opsdispatch.dispatch.request import AUTO, UnknownBackendError
 _reasons = selector.Memo()
 
 
-@torch.compiler.assume_constant_result
 def why_no_kernels(
     request: str, device: torch.device, dtype: torch.dtype, k: int, n: int | None
 ) -> str:
@@ -18,6 +17,10 @@ def why_no_kernels(
     if (reason := _reasons.get(key)) is None:
         _reasons.keep(key, reason := _find_reason(*key))
     return str(reason)
+
+
+# A compiler cannot follow the selector. This marks the function in place.
+torch.compiler.assume_constant_result(why_no_kernels)  # type: ignore[no-untyped-call]
 
 
 def _find_reason(

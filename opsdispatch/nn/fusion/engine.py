@@ -156,7 +156,8 @@ def _place_among(tensors: list[Tensor], x: Tensor) -> int:
 def _part(rows: Sequence[Any], scale: float, features: _Features) -> tuple[Any, list[Any]]:
     """One output's `program.Layout`, as a plain tuple, and its operands."""
     xs: list[Tensor] = []
-    target, layouts, operands = None, [], []
+    operands: list[Any] = []
+    target, layouts = None, []
     for term, order, weighting, numbers in rows:
         if term.root is not None and target is None:
             target = _place_among(xs, term.target)

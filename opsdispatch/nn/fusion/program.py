@@ -137,7 +137,8 @@ def _convolve(
     plan = _Plan(given, backend)
     features: dict[Any, Tensor] = {}
     rows: dict[Any, int] = {}
-    targets, terms = [], []
+    targets: list[int] = []
+    terms: list[_Term] = []
     groups: dict[Any, tuple[list[Any], float]] = {}
     for output, (count, _, scale, own_terms) in enumerate(layouts):
         features |= {(output, place): next(given) for place in range(count)}
@@ -184,7 +185,7 @@ def _own_parts(
     layouts: Any, features: Any, targets: list[int], weights: dict[Any, Tensor], backend: str
 ) -> list[Tensor | None]:
     """`target @ root.T + bias` of each output that has either."""
-    operands = {}
+    operands: dict[int, tuple[Any, ...]] = {}
     for output, layout in enumerate(layouts):
         root, bias = weights.get(("root", output)), weights.get(("bias", output))
         if root is not None:

@@ -94,9 +94,9 @@ def _read(tensors: Args, sizes: Args, layout: Args, *options: Any) -> TypedSum:
     return TypedSum(tensors[:inputs], addends, *rows, *plan, *options)
 
 
-def _outputs(call: TypedSum) -> list[Tensor]:
+def _outputs(call: TypedSum) -> list[Any]:
     """A stored program comes without the layer's checks, so these are made again."""
-    first, widths = call.inputs[0], {}
+    first, widths = call.inputs[0], dict[int, int]()
     given = [(b.output, call.inputs[b.input], call.input_rows[b.input]) for b in call.blocks]
     given += [(g, x, call.output_rows[g]) for g, x in enumerate(call.addends) if x is not None]
     for output, x, rows in given:
@@ -115,7 +115,7 @@ def _terms(call: TypedSum, inputs: Args) -> list[list[tuple[Any, ...]]]:
     return terms
 
 
-def _body(*args: Any) -> list[Tensor]:
+def _body(*args: Any) -> Any:
     call = _read(*args)
     outs, (ptr, index, weights) = _outputs(call), call.matrix
     like = outs[0]
@@ -135,8 +135,7 @@ def _body(*args: Any) -> list[Tensor]:
     if choice.run is once_for_each_group:
         one_by_one = partial(_one_by_one, call.backend, call.to_pairs)
         shapes = [out.shape for out in outs]
-        outs = compute(outs, one_by_one, shapes, addends, terms, ptr, index, call.type_ptr)
-        return outs
+        return compute(outs, one_by_one, shapes, addends, terms, ptr, index, call.type_ptr)
     for group, addend in enumerate(addends):
         if type(addend) is Buffer and not addend.base.is_operand:
             outs[group] = addend.overwritten()
