@@ -11,6 +11,7 @@ from torch import Tensor
 from opsdispatch._compat.autograd import new_dynamic_size
 from opsdispatch._compat.modes import has_values, is_eager, is_plain, is_traced
 from opsdispatch.core.operator import Operator
+from opsdispatch.core.prepared import Prepared
 from opsdispatch.core.settings import bounds_mode
 from opsdispatch.plans import bounds, cache
 from opsdispatch.plans.checks import (
@@ -32,6 +33,14 @@ from opsdispatch.plans.pairs import (
 from opsdispatch.plans.pattern import CsrPattern
 
 
+def _transpose(with_places: bool, sources: Tensor, *rest: Any) -> tuple[Any, ...]:
+    csc = to_csr(sources, rest[-1], *rest[:-1])
+    return tuple(csc) if with_places else (csc.ptr, None, None, csc.index, csc.values, None)
+
+
+_transposing = Prepared("transpose_plan", _transpose)
+
+
 class GraphPlan:
     """A graph's pairs, and the further views that are made when a layer first needs them."""
 
@@ -47,13 +56,16 @@ class GraphPlan:
         self._parts: dict[int, tuple[Tensor, Tensor]] = {}
         self._blocks: dict[int, list[GraphPlan]] = {}
 
-    def by_source(self) -> Csr:
-        """The transposed view. Its columns are pairs, and its values their inverse degrees."""
-        if self._csc is None:
+    def by_source(self, with_places: bool = True) -> Csr:
+        """The transposed view. Its columns are pairs, and its values their inverse degrees.
+
+        Without `with_places`, its `order` and `owner` may be None, which saves their memory.
+        """
+        if self._csc is None or (with_places and self._csc.order is None):
             pairs, limit = self.pairs, None if self.counts is None else self.counts[1:]
+            operands = [pairs.edge_source, pairs.edge_pair, pairs.inverse_degree, limit]
             with fit_for_training():
-                entries = pairs.edge_pair, pairs.inverse_degree, limit
-                self._csc = to_csr(pairs.edge_source, self.sources, *entries)
+                self._csc = Csr(*_transposing((with_places,), [*operands, self.sources]))
         return self._csc
 
     def pair_counts(self) -> list[int]:

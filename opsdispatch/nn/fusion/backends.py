@@ -20,7 +20,7 @@ def why_no_kernels(
 
 
 # A compiler cannot follow the selector. This marks the function in place.
-torch.compiler.assume_constant_result(why_no_kernels)  # type: ignore[no-untyped-call]
+torch.compiler.assume_constant_result(why_no_kernels)
 
 
 def _find_reason(

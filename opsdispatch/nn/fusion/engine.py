@@ -11,6 +11,7 @@ from opsdispatch.dispatch import requested_backend
 from opsdispatch.nn.fusion import program, tuning
 from opsdispatch.nn.fusion.program import MULTIPLY_FIRST, SUM_FIRST, SUM_ONLY
 from opsdispatch.nn.fusion.term import Term
+from opsdispatch.nn.fusion.turns import cut_into_turns
 from opsdispatch.ops import edge_sum
 from opsdispatch.plans.graph import GraphPlan, find_plan
 from opsdispatch.plans.pairs import Graph
@@ -33,7 +34,7 @@ def kind_of(term: Term) -> tuple[Any, ...]:
 def run_outputs(label: str, outputs: Sequence[Output]) -> list[Tensor]:
     """`label` has a line for the layer, and one for each term, which errors name them by."""
     terms = [term for output in outputs for term in output.terms]
-    device, *dtypes = kind_of(terms[0])
+    dtypes = kind_of(terms[0])[1:]
     # Each edge type has its own range of sources and of targets, so any of them can run alone.
     spans: list[int] = []
     sources = targets = 0
@@ -48,7 +49,7 @@ def run_outputs(label: str, outputs: Sequence[Output]) -> list[Tensor]:
     plan = find_plan(label, [term.edge_index for term in terms], None, graph, goes_back)
 
     edges = [term.edge_index.shape[1] for term in terms]
-    if plan.has_values():
+    if is_counted := plan.has_values():
         pairs = plan.pair_counts()
         orders = [_cheaper_order(*each, has_grad) for each in zip(terms, pairs, edges, strict=True)]
     else:
@@ -62,16 +63,11 @@ def run_outputs(label: str, outputs: Sequence[Output]) -> list[Tensor]:
         (term, orders[i], weightings[i], (i, spans[4 * i], spans[4 * i + 2], pairs[i], edges[i]))
         for i, term in enumerate(terms)
     ]
-    options, features = (requested_backend(None), tuple(dtypes)), _Features(dtypes[0])
-    if not has_grad and plan.has_values() and (turns := _turns(outputs, rows, device)):
-        return _run_in_turns(options, shared, outputs, turns, features)
-    parts, first = [], 0
-    for own, scale in outputs:
-        parts.append(_part(rows[first : first + len(own)], scale, features))
-        first += len(own)
-    return list(
-        map(plan.spoil_if_faulty, program.convolve.with_a_node_each(options, shared, parts))
-    )
+    turns = [slice(None)]
+    if is_counted:
+        turns = cut_into_turns(rows, sum([each.terms[0].targets for each in outputs]), has_grad)
+    outs = _run_in_turns((requested_backend(None), dtypes), shared, outputs, rows, turns)
+    return outs if is_counted else [plan.spoil_if_faulty(out) for out in outs]
 
 
 def _order_by_widths(term: Term) -> int:
@@ -85,9 +81,9 @@ def _cheaper_order(term: Term, pairs: int, edges: int, has_grad: bool) -> int:
     if term.weight is None:
         return SUM_ONLY
     (n, k), source = term.weight.shape, term.source
-    if n >= k and (sources := source.shape[0]) >= pairs:
-        return SUM_FIRST
     sources, device = source.shape[0], "cpu" if source.is_cpu else "gpu"
+    if n >= k and sources >= pairs:
+        return SUM_FIRST
     goes_back = has_grad and source.requires_grad
     gather, product = edges * tuning.GATHER_COST[device], (1 + has_grad + goes_back) * k * n
     summing = (1 + goes_back) * gather * k + pairs * product
@@ -100,7 +96,8 @@ def _shared_operands(
     plan: GraphPlan, terms: Sequence[Term], weightings: list[int], goes_back: bool
 ) -> list[Any]:
     """The weightings are the mean's shares, the caller's weights, and their product."""
-    pairs, csc = plan.pairs, plan.by_source() if goes_back else None
+    pairs = plan.pairs
+    csc = plan.by_source(with_places=max(weightings) > 0) if goes_back else None
     operands = [pairs.type_ptr, pairs.target_ptr, pairs.target_pairs, pairs.unit_ptr]
     operands += [pairs.pair_target, pairs.pair_ptr, pairs.edge_source]
     back: list[Any] = [None, None] if csc is None else [csc.ptr, csc.index]
@@ -169,43 +166,19 @@ def _part(rows: Sequence[Any], scale: float, features: _Features) -> tuple[Any, 
     return (len(xs), target, scale, tuple(layouts)), operands
 
 
-def _turns(outputs: Sequence[Output], rows: Sequence[Any], device: torch.device) -> list[Any]:
-    """The terms in turns whose scratch is no larger than PyG's own, or [] if one turn will do.
-
-    PyG holds a result for each edge type. A turn has the rows of `run_outputs`, by output.
-    """
-    needs, room = [], 0
-    for term, order, _, (*_, pairs, _) in rows:
-        k = term.source.shape[1]
-        n = k if term.weight is None else term.weight.shape[0]
-        needs.append(
-            pairs * n + (term.source.shape[0] * n if order == MULTIPLY_FIRST else pairs * k)
-        )
-        room += term.targets * n
-    least = tuning.LEAST_TURN_BYTES["cpu" if device.type == "cpu" else "gpu"]
-    room = max(room, least // rows[0][0].dtype.itemsize)
-    if sum(needs) <= room:
-        return []
-    owners = [place for place, output in enumerate(outputs) for _ in output.terms]
-    turns: list[dict[int, list[Any]]] = [{}]
-    used = 0
-    for owner, row, need in zip(owners, rows, needs, strict=True):
-        if used and used + need > room:
-            turns.append({})
-            used = 0
-        turns[-1].setdefault(owner, []).append(row)
-        used += need
-    return turns
-
-
 def _run_in_turns(
-    options: Any, shared: list[Any], outputs: Sequence[Output], turns: Any, features: _Features
+    options: Any, shared: list[Any], outputs: Sequence[Output], rows: Any, turns: list[slice]
 ) -> list[Tensor]:
+    owners = [place for place, output in enumerate(outputs) for _ in output.terms]
+    features = _Features(options[1][0])
     outs: dict[int, Tensor] = {}
     for turn in turns:
-        parts = [_part(rows, outputs[owner].scale, features) for owner, rows in turn.items()]
+        by_owner: dict[int, list[Any]] = {}
+        for owner, row in zip(owners[turn], rows[turn], strict=True):
+            by_owner.setdefault(owner, []).append(row)
+        parts = [_part(own, outputs[owner].scale, features) for owner, own in by_owner.items()]
         found = program.convolve.with_a_node_each(options, shared, parts)
-        for owner, out in zip(turn, found, strict=True):
+        for owner, out in zip(by_owner, found, strict=True):
             outs[owner] = outs[owner].add_(out) if owner in outs else out
     return list(outs.values())
 

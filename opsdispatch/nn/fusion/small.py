@@ -74,9 +74,10 @@ def _check(conv: Any, x: Any, edge_index: Tensor, size: Any) -> None:
     if edge_index.shape[0] != 2 or edge_index.dtype not in (torch.int64, torch.int32):
         return
     # After a write that leaves no trace, torch's own check still stops a bad index.
-    if cache.find([edge_index], counts) is None:
+    if edge_index.is_cpu or cache.find([edge_index], counts) is None:
         label = f"{type(conv).__name__}:edge_index[0]|edge_index[1]|"
         bounds.begin_call()
         check_ends.directly(edge_index, *counts, True, label)
         bounds.report_now(edge_index.device)
-        cache.keep([edge_index], counts, True, 0)
+        if not edge_index.is_cpu:
+            cache.keep([edge_index], counts, True, 0)

@@ -8,7 +8,7 @@ LEAST_SAVING = {"cpu": 2e7, "gpu": 5e8}
 # Where the counts are not known, a layer multiplies first if it narrows by this factor.
 NARROWING = 4
 
-# Without gradients, the edge types go in turns once their pairs' rows take so many bytes.
+# Below so many bytes of scratch, saving memory is not worth another call.
 LEAST_TURN_BYTES = {"cpu": 8 << 20, "gpu": 64 << 20}
 
 # The per-type copies of a `Linear` are joined on a GPU where the host's time for them dominates,
@@ -20,6 +20,6 @@ JOINED_CPU_MOST_WIDTH = 256
 
 # Below so many gathered numbers, a conv by itself is quicker in PyG's code. The second figure is
 # for a conv that has steps of its own for each edge type.
-LEAST_GATHERED = {"cpu": (4e5, 8e5), "gpu": (1e8, 1.5e8)}
+LEAST_GATHERED = {"cpu": (4e5, 6e5), "gpu": (1e8, 1.5e8)}
 # So many edge types of the other convs pay for a plan together, however few their edges.
 LEAST_TYPES = {"cpu": 3, "gpu": 2}

@@ -167,14 +167,15 @@ def test_trimming_between_layers(device, sums):
     sums.check(sums.converted(stock), stock, (xs, edges, *by_hop))
 
 
-def test_without_gradients_many_pairs_go_in_turns(device, sums, monkeypatch):
+def test_many_pairs_go_in_turns(device, sums, monkeypatch):
     monkeypatch.setattr(tuning, "LEAST_TURN_BYTES", {"cpu": 0, "gpu": 0})
     stock = sums.model("to_hetero", aggr="mean").to(device)
     ours, batch = sums.converted(stock), sums.batch(device, edges=200)
     with torch.inference_mode():
         assert_close(ours(*batch), stock(*batch))
         assert sum(each.op == "typed_sum" for each in explain(ours, *batch)) > 4
-    sums.check(ours, stock, batch)  # on the plan that inference made
+    ran = sums.check(ours, stock, batch, ["a"])  # on the plan that inference made
+    assert sum(each.op == "typed_sum" for each in ran) > 4
 
 
 class Mine(pyg.SAGEConv):

@@ -1,0 +1,43 @@
+"""Cuts a layer into turns, where the rows of all its pairs would take more memory than PyG does."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from opsdispatch.nn.fusion import tuning
+from opsdispatch.nn.fusion.program import MULTIPLY_FIRST
+
+_PLAN_BYTES_PER_EDGE = 50
+
+
+def cut_into_turns(rows: Sequence[Any], results: int, has_grad: bool) -> list[slice]:
+    """Runs of the rows, each of which is `(term, order, weighting, numbers)`.
+
+    `results` is the number of rows of all the outputs. PyG holds a result for each edge type, the
+    messages of one, and for a backward pass each one's aggregate. Without gradients, twice that is
+    allowed.
+    """
+    like = rows[0][0]
+    least = tuning.LEAST_TURN_BYTES["cpu" if like.source.is_cpu else "gpu"] // like.dtype.itemsize
+    needs, widths = [], []
+    for term, order, _, numbers in rows:
+        n, k = (term.source.shape[1],) * 2 if term.weight is None else term.weight.shape
+        first = term.source.shape[0] * n if order == MULTIPLY_FIRST else numbers[3] * k
+        is_kept = has_grad and order != MULTIPLY_FIRST
+        needs.append(numbers[3] * n + first * (not is_kept))
+        widths.append((k, n))
+    if sum(needs) <= least:
+        return [slice(None)]
+
+    held = messages = spared = edges = 0
+    for (term, _, _, (*_, pairs, own_edges)), (k, n) in zip(rows, widths, strict=True):
+        held, messages = held + term.targets * n, max(messages, own_edges * k)
+        spared, edges = spared + (term.targets - pairs) * k, edges + own_edges
+    room = held + messages + (spared if has_grad else held + messages)
+    room -= results * widths[0][1] + edges * _PLAN_BYTES_PER_EDGE // like.dtype.itemsize
+    starts, used = [0], 0
+    for place, need in enumerate(needs):
+        if used and used + need > max(room, least):
+            starts.append(place)
+            used = 0
+        used += need
+    return list(map(slice, starts, [*starts[1:], None]))
