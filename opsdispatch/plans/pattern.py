@@ -37,7 +37,9 @@ class CsrPattern(NamedTuple):
         """For a graph's pattern, whose bad edges lie past `ptr[-1]` and must stay left out."""
         if self.back_ptr is not None or self.owner is None or self.index is None:
             return self
-        csc = to_csr(self.index, rows, self.owner.to(self.index.dtype), limit=self.ptr[-1:].clone())
+        # Not `ptr[-1:]`, which torch 2.11's inductor cannot cut if the length depends on the data.
+        limit = self.ptr.amax(0, keepdim=True)
+        csc = to_csr(self.index, rows, self.owner.to(self.index.dtype), limit=limit)
         return CsrPattern(self.ptr, self.index, self.owner, csc.ptr, csc.index, csc.order)
 
     def transposed(self, rows: int, weight: Tensor | None) -> tuple["CsrPattern", Tensor | None]:
