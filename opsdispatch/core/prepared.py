@@ -127,10 +127,16 @@ class Prepared:
         out: Tensor = _Node.apply(adoption, [*made, *operands], *adoption.inputs(operands))[0]
         return out
 
-    def _is_worth_recording(self, key: Hashable, operands: list[Any]) -> bool:
+    def _spend_credit(self) -> bool:
+        """Whether the calls so far have paid for one more recording."""
         self._credit = min(self._credit, _FREE_RECORDINGS * _HITS_FOR_A_RECORDING)
-        if self._credit >= _HITS_FOR_A_RECORDING:
-            self._credit -= _HITS_FOR_A_RECORDING
+        if self._credit < _HITS_FOR_A_RECORDING:
+            return False
+        self._credit -= _HITS_FOR_A_RECORDING
+        return True
+
+    def _is_worth_recording(self, key: Hashable, operands: list[Any]) -> bool:
+        if self._spend_credit():
             return True
         kind = hash((key, *[each.shape[1:] for each in operands if type(each) in _PLAIN]))
         count = _sightings.pop(kind, 0) + 1
@@ -217,6 +223,8 @@ class _Adoption:
             (made,) = prepared.function(*options, *recording.operands)
         self.name, self.tape = prepared.name, Tape(recording, made[0])
         self.backward = Prepared(f"{self.name} backward", self.tape.backward, self.tape.backward)
+        if not prepared._spend_credit():  # new layouts keep coming, and this one may be rare too
+            self.backward._credit = 0
         places = {id(each): place for place, each in enumerate([*made, *recording.operands])}
         self._outputs, self._tensors, self._sizes = (
             picker([places[id(each)] for each in kind]) for kind in self.tape.take_results()

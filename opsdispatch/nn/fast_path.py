@@ -20,17 +20,26 @@ _PLAIN_OR_NONE = Parameter, type(None), Tensor
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
+def _stock(cls: Any, name: str) -> Any:
+    """The library's own method, or None if it has been patched already."""
+    method = getattr(cls, name, None)
+    module = getattr(method, "__globals__", {}).get("__name__", "")
+    return method if module.startswith(("torch_geometric.", "torch.nn.")) else None
+
+
 def _steps(pyg_class: Any, *more: str) -> tuple[tuple[str, Any], ...]:
-    """The methods that a fused pass stands for, or None where one has been patched already."""
-    methods = {
-        name: getattr(pyg_class, name, None) for name in ("message", "aggregate", "update", *more)
-    }
-    return tuple(
-        (name, method if method and method.__module__.startswith("torch_geometric.") else None)
-        for name, method in methods.items()
+    """The methods that a fused pass stands for."""
+    names = "message", "aggregate", "update", *more
+    return tuple((name, _stock(pyg_class, name)) for name in names)
+
+
+_STOCK_FORWARDS = {
+    cls: _stock(cls, "forward")
+    for cls in (
+        *(torch.nn.Linear, pyg.Linear, pyg.SumAggregation, pyg.MeanAggregation),
+        *(pyg.SAGEConv, pyg.GraphConv, pyg.GCNConv, pyg.GINConv, pyg.HeteroConv),
     )
-
-
+}
 _STOCK_STEPS = {
     **{
         name: _steps(getattr(pyg, name))
@@ -43,9 +52,14 @@ _STOCK_STEPS = {
 
 def as_pyg_forward(forward: Any) -> Any:
     """A copy under the name it will go by, since TorchScript files a method by its own name."""
-    copy = FunctionType(forward.__code__, forward.__globals__, "_pyg_forward", forward.__defaults__)
+    parts = "_pyg_forward", forward.__defaults__, forward.__closure__
+    copy = FunctionType(forward.__code__, forward.__globals__, *parts)
     copy.__annotations__ = forward.__annotations__
     return copy
+
+
+def has_stock_forward(cls: Any) -> bool:
+    return cls not in _STOCK_FORWARDS or cls.forward is _STOCK_FORWARDS[cls]
 
 
 def why_called(name: str, module: Any, *types: type) -> str:
@@ -60,7 +74,9 @@ def why_called(name: str, module: Any, *types: type) -> str:
             return f"its {name} has lazy or sharded parameters"
     if layers.has_hooks(module):
         return f"its {name} has a hook, or there is a global one"
-    return f"the forward of its {name} has been replaced" if "forward" in module.__dict__ else ""
+    if "forward" in module.__dict__ or not has_stock_forward(type(module)):
+        return f"the forward of its {name} has been replaced"
+    return ""
 
 
 def why_called_itself(conv: Any) -> str:

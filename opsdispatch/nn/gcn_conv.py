@@ -8,10 +8,11 @@ from torch import Tensor
 from torch_geometric.typing import Adj, OptTensor
 
 from opsdispatch._compat.layers import GCN_CACHE, HAS_GCN_CACHE
-from opsdispatch._compat.modes import is_scripting
+from opsdispatch._compat.modes import is_eager, is_scripting
 from opsdispatch.nn import fast_path
 from opsdispatch.nn.fusion.layer import run_conv
 from opsdispatch.nn.fusion.term import ADAPTERS, Adapter, Term, is_bias_for, read_call
+from opsdispatch.plans.checks import is_capturing
 from opsdispatch.plugin import sum_dtype
 
 
@@ -34,7 +35,7 @@ class GCNConv(pyg.GCNConv):
         if is_scripting():
             out: Tensor = self._pyg_forward(x, edge_index, edge_weight)
             return out
-        return run_conv(self, _ADAPTER, (x, edge_index, edge_weight))
+        return run_conv(self, _ADAPTER, x, edge_index, edge_weight)
 
 
 def _read(conv: Any, x: Any, edge_index: Any, edge_weight: Any = None) -> Term | str:
@@ -58,7 +59,7 @@ def _read(conv: Any, x: Any, edge_index: Any, edge_weight: Any = None) -> Term |
     dtype = term.dtype if bias is None else torch.promote_types(term.dtype, bias.dtype)
     if weights is not None or conv.normalize:
         dtype = torch.promote_types(dtype, x.dtype if weights is None else weights.dtype)
-    term = term._replace(bias=bias, out_dtype=dtype)
+    term = term._replace(bias=bias, out_dtype=dtype, multiplies_first=True)
     if not conv.normalize or cache is not None:
         return term
     if weights is not None and not (weights.dim() == 1 and weights.is_floating_point()):
@@ -73,7 +74,7 @@ def _normalised(conv: Any, term: Term) -> tuple[Tensor, Tensor]:
     """The edges with their self-loops, and their weights over the roots of both ends' degrees.
 
     Unlike PyG's `gcn_norm` it counts in float32 at least, and leaves a bad index for the plan to
-    report. For a sum, it neither waits for the device nor has a size that depends on the edges.
+    report. A sum that is compiled or captured has no size that depends on the edges.
     """
     edge_index, given, nodes = term.edge_index.long(), term.edge_weight, term.targets
     dtype = sum_dtype(term.source.dtype)
@@ -98,11 +99,14 @@ def _normalised(conv: Any, term: Term) -> tuple[Tensor, Tensor]:
     weights = roots.index_select(0, ends[0]) * weights * roots.index_select(0, ends[1])
     if not conv.add_self_loops:
         return edge_index, weights
-    if term.is_mean:  # it would count the loops that were given, which now weigh nothing
+    # The loops that were given now weigh nothing, but a mean would count them.
+    if term.is_mean or (is_eager(edge_index) and not is_capturing(edge_index)):
         is_counted = ~(is_loop & is_kept)
         edge_index, weights = edge_index[:, is_counted], weights[is_counted]
     own = torch.arange(nodes, device=edge_index.device).expand(2, nodes)
     return torch.cat([edge_index, own], 1), torch.cat([weights, (roots * loops * roots)[:nodes]])
 
 
-ADAPTERS[GCNConv] = _ADAPTER = Adapter(_read, has_own_steps=True, normalises_first=True)
+ADAPTERS[GCNConv] = _ADAPTER = Adapter(
+    pyg.GCNConv, _read, has_own_steps=True, multiplies_first=True
+)

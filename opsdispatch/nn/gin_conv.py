@@ -31,7 +31,7 @@ class GINConv(pyg.GINConv):
         if is_scripting():
             out: Tensor = self._pyg_forward(x, edge_index, size)
             return out
-        return run_conv(self, _ADAPTER, (x, edge_index, size), size)
+        return run_conv(self, _ADAPTER, x, edge_index, size)
 
 
 def _read(conv: Any, x: Any, edge_index: Any, size: Any = None) -> Term | str:
@@ -47,4 +47,4 @@ def _read(conv: Any, x: Any, edge_index: Any, size: Any = None) -> Term | str:
     return term._replace(finish=finish)
 
 
-ADAPTERS[GINConv] = _ADAPTER = Adapter(_read, has_own_steps=True)
+ADAPTERS[GINConv] = _ADAPTER = Adapter(pyg.GINConv, _read, has_own_steps=True)

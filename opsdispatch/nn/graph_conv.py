@@ -34,7 +34,7 @@ class GraphConv(pyg.GraphConv):
         if is_scripting():
             out: Tensor = self._pyg_forward(x, edge_index, edge_weight, size)
             return out
-        return run_conv(self, _ADAPTER, (x, edge_index, edge_weight, size), size)
+        return run_conv(self, _ADAPTER, x, edge_index, edge_weight, size)
 
 
 def _read(
@@ -43,4 +43,4 @@ def _read(
     return read_call(conv, pyg.GraphConv, x, edge_index, edge_weight, size, "lin_rel", "lin_root")
 
 
-ADAPTERS[GraphConv] = _ADAPTER = Adapter(_read)
+ADAPTERS[GraphConv] = _ADAPTER = Adapter(pyg.GraphConv, _read)

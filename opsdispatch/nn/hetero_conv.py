@@ -11,6 +11,7 @@ from torch_geometric.nn.module_dict import ModuleDict
 from torch_geometric.typing import EdgeType, NodeType
 
 from opsdispatch._compat.modes import is_any_autocast_enabled
+from opsdispatch.nn.fast_path import has_stock_forward
 from opsdispatch.nn.fusion.layer import Call, run_layer
 
 _edge_type_of = functools.lru_cache(maxsize=4096)(ModuleDict.to_external_key)
@@ -32,9 +33,10 @@ class HeteroConv(pyg.HeteroConv):
             args_dict: each of the convs' arguments, as a dict by node type or by edge type.
             kwargs_dict: likewise, under the argument's name with `_dict` after it.
         """
-        if not all(name.endswith("_dict") for name in kwargs_dict):
-            refused: dict[NodeType, Tensor] = super().forward(*args_dict, **kwargs_dict)
-            return refused
+        is_refused = not all(name.endswith("_dict") for name in kwargs_dict)
+        if is_refused or not has_stock_forward(pyg.HeteroConv):
+            theirs: dict[NodeType, Tensor] = super().forward(*args_dict, **kwargs_dict)
+            return theirs
         calls: list[Call] = []
         by_target: dict[NodeType, list[int]] = {}
         for edge_type, conv in self._by_edge_type():

@@ -32,7 +32,7 @@ class SAGEConv(pyg.SAGEConv):
         if is_scripting():
             out: Tensor = self._pyg_forward(x, edge_index, size)
             return out
-        return run_conv(self, _ADAPTER, (x, edge_index, size), size)
+        return run_conv(self, _ADAPTER, x, edge_index, size)
 
 
 def _read(conv: Any, x: Any, edge_index: Any, size: Any = None) -> Term | str:
@@ -51,4 +51,4 @@ def _normalize(out: Tensor) -> Tensor:
     return torch.nn.functional.normalize(out, p=2.0, dim=-1)
 
 
-ADAPTERS[SAGEConv] = _ADAPTER = Adapter(_read)
+ADAPTERS[SAGEConv] = _ADAPTER = Adapter(pyg.SAGEConv, _read)

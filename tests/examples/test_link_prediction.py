@@ -76,7 +76,7 @@ def test_an_encoder_learns_umls(kind):
 
 def test_by_default_all_models_run_and_only_one_copy_is_accelerated(demo, monkeypatch, tmp_path):
     for split in ("train", "valid", "test"):
-        (tmp_path / f"{split}.csv").write_text("a,r,b\nb,r,c\n")
+        (tmp_path / f"{split}.csv").write_text("a,r,b\nb,s,c\n")
     monkeypatch.setattr(link_prediction, "umls_folder", lambda: tmp_path)
     reports = []
     monkeypatch.setattr(link_prediction, "report", reports.append)

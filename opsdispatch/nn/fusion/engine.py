@@ -54,10 +54,14 @@ def run_outputs(label: str, outputs: Sequence[Output]) -> list[Tensor]:
         orders = [_cheaper_order(*each, has_grad) for each in zip(terms, pairs, edges, strict=True)]
     else:
         pairs = [min(n, term.targets) for term, n in zip(terms, edges, strict=True)]
-        orders = [_order_by_widths(term) for term in terms]
+        orders = [_order_by_widths(term, has_grad) for term in terms]
     goes_back = goes_back or (has_grad and MULTIPLY_FIRST in orders)
     weightings = [term.is_mean + 2 * (term.edge_weight is not None) - 1 for term in terms]
     shared = _shared_operands(plan, terms, weightings, goes_back)
+    if has_grad and MULTIPLY_FIRST in orders:
+        for i, term in enumerate(terms):
+            if orders[i] == MULTIPLY_FIRST and not term.multiplies_first:
+                terms[i] = _with_used_sources(term, plan.by_source(False).ptr, spans[4 * i])
 
     rows = [
         (term, orders[i], weightings[i], (i, spans[4 * i], spans[4 * i + 2], pairs[i], edges[i]))
@@ -70,11 +74,12 @@ def run_outputs(label: str, outputs: Sequence[Output]) -> list[Tensor]:
     return outs if is_counted else [plan.spoil_if_faulty(out) for out in outs]
 
 
-def _order_by_widths(term: Term) -> int:
+def _order_by_widths(term: Term, has_grad: bool) -> int:
     if term.weight is None:
         return SUM_ONLY
     n, k = term.weight.shape
-    return MULTIPLY_FIRST if k >= tuning.NARROWING * n else SUM_FIRST
+    may_multiply = term.multiplies_first or not has_grad
+    return MULTIPLY_FIRST if may_multiply and k >= tuning.NARROWING * n else SUM_FIRST
 
 
 def _cheaper_order(term: Term, pairs: int, edges: int, has_grad: bool) -> int:
@@ -82,14 +87,25 @@ def _cheaper_order(term: Term, pairs: int, edges: int, has_grad: bool) -> int:
         return SUM_ONLY
     (n, k), source = term.weight.shape, term.source
     sources, device = source.shape[0], "cpu" if source.is_cpu else "gpu"
-    if n >= k and sources >= pairs:
+    keeps_copy = has_grad and not term.multiplies_first  # in place of a row for each target
+    if (n >= k and sources >= pairs) or (keeps_copy and sources > 2 * term.targets):
         return SUM_FIRST
-    goes_back = has_grad and source.requires_grad
-    gather, product = edges * tuning.GATHER_COST[device], (1 + has_grad + goes_back) * k * n
-    summing = (1 + goes_back) * gather * k + pairs * product
-    saving = summing - (1 + has_grad) * gather * n - sources * product
+    goes_back, gather = has_grad and source.requires_grad, tuning.GATHER_COST[device]
+    product = (1 + has_grad + goes_back) * k * n
+    summing = (1 + goes_back) * edges * gather * k + pairs * product
+    copying = keeps_copy * (1 + goes_back) * gather * k
+    saving = summing - (1 + has_grad) * edges * gather * n - sources * (product + copying)
     is_worth_it = saving > tuning.LEAST_SAVING[device] and 3 * saving > summing
     return MULTIPLY_FIRST if is_worth_it else SUM_FIRST
+
+
+def _with_used_sources(term: Term, ptr: Tensor, first: int) -> Term:
+    """For a term that multiplies first where PyG does not, a copy of the sources that have an edge.
+
+    A NaN in another row would spoil the weight's gradient, and the caller may write to its own.
+    """
+    is_unused = ptr[first : first + term.source.shape[0] + 1].diff() == 0
+    return term._replace(source=term.source.masked_fill(is_unused[:, None], 0))
 
 
 def _shared_operands(
@@ -116,13 +132,15 @@ def _shared_operands(
 
 def _edge_weights(terms: Sequence[Term], like: Tensor) -> Tensor:
     """A column for all the edges. Those of a term without weights are never read."""
-    columns = [
-        like.new_empty(term.edge_index.shape[1], 1)
-        if term.edge_weight is None
-        else term.edge_weight.to(like.dtype).reshape(term.edge_index.shape[1], 1)
-        for term in terms
-    ]
-    return columns[0] if len(columns) == 1 else torch.cat(columns)
+    parts = []
+    for term in terms:
+        weight = term.edge_weight
+        if weight is None:
+            weight = like.new_empty(term.edge_index.shape[1])
+        elif weight.dtype != like.dtype or weight.dim() != 1:
+            weight = weight.to(like.dtype).flatten()
+        parts.append(weight)
+    return (parts[0] if len(parts) == 1 else torch.cat(parts)).unsqueeze(1)
 
 
 class _Features:
@@ -195,7 +213,7 @@ def has_learnable_edges(term: Term) -> bool:
 def run_alone(term: Term) -> Tensor:
     """One term on `edge_sum`."""
     linear, x, weight = torch.nn.functional.linear, term.source, term.weight
-    if weight is not None and weight.shape[0] < weight.shape[1]:
+    if weight is not None and term.multiplies_first:
         x, weight = linear(x, weight), None
     scale = None if term.edge_weight is None else term.edge_weight.to(sum_dtype(x.dtype)).flatten()
     reduce = "mean" if term.is_mean else "sum"

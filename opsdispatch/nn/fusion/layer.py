@@ -32,26 +32,24 @@ Combine = Callable[[list[Any], bool], Any]
 """The wrapper's own sum, or mean, of several results."""
 
 
-def run_conv(conv: Any, adapter: Adapter, args: tuple[Any, ...], size: Any = None) -> Tensor:
+def run_conv(conv: Any, adapter: Adapter, *args: Any) -> Tensor:
     """The forward pass of a conv that stands alone, which is the case of one edge type."""
     if small.is_small(adapter, conv, *args):
-        return _run_small(conv, adapter, args, size)
+        return small.run_small(adapter, conv, *args)
     term = adapter.read(conv, *args)
     if isinstance(term, str):
-        layer_log.note(conv, term)
-        out: Tensor = conv._pyg_forward(*args)
-        return out
+        return _run_pygs_code(adapter, conv, term, args, {})
     layer_log.note(conv, "")
     if has_learnable_edges(term):
         return _finished(term, run_alone(term))
     return _finished(term, run_outputs(f"{type(conv).__name__}\n", [Output([term], 1.0)])[0])
 
 
-def _run_small(conv: Any, adapter: Adapter, args: Sequence[Any], size: Any) -> Tensor:
-    out = small.run_small(adapter, conv, args, size)
-    if layer_log.is_heard():  # a reason that would hold for a larger graph too comes first
-        term = adapter.read(conv, *args)
-        layer_log.note(conv, term if isinstance(term, str) else small.REASON)
+def _run_pygs_code(adapter: Adapter, conv: Any, reason: str, args: Any, kwargs: Any) -> Tensor:
+    if reason == small.REASON:
+        return small.run_small(adapter, conv, *args, **kwargs)
+    layer_log.note(conv, reason)
+    out: Tensor = adapter.pyg_class.forward(conv, *args, **kwargs)
     return out
 
 
@@ -59,7 +57,7 @@ def run_layer(
     layer: str, calls: Sequence[Call], groups: Sequence[Group], combine: Combine
 ) -> list[Any]:
     """Each group's result. Every call is in one group."""
-    are_few = _are_few(calls)
+    are_few = _are_few(calls, len(groups))
     terms = [_adapted(call, are_few) for call in calls]
     members = [_members(terms, *group) for group in groups]
     fused = _run_programs(layer, calls, terms, [each for own in members for each in own])
@@ -69,6 +67,10 @@ def run_layer(
     for place, (call, term) in enumerate(zip(calls, terms, strict=True)):
         if term is None:
             results[place] = call.conv(*call.args, **call.kwargs)
+            continue
+        if isinstance(term, str):
+            _, conv, args, kwargs = call
+            results[place] = _run_pygs_code(ADAPTERS[type(conv)], conv, term, args, kwargs)
             continue
         layer_log.note(call.conv, "")
         if place in fused:
@@ -88,9 +90,9 @@ def run_layer(
     return outs
 
 
-def _are_few(calls: Sequence[Call]) -> bool:
+def _are_few(calls: Sequence[Call], outputs: int) -> bool:
     """Whether the convs that gain from being together are too few to pay for a plan."""
-    count = 0
+    count = -outputs / 2
     for call in calls:
         adapter = ADAPTERS.get(type(call.conv))
         count += adapter is not None and not adapter.has_own_steps
@@ -101,8 +103,8 @@ def _are_few(calls: Sequence[Call]) -> bool:
     return all(each.is_cpu for each in calls[0].args[1:2] if isinstance(each, Tensor))
 
 
-def _adapted(call: Call, are_few: bool) -> Term | None:
-    """None for a conv that must be called, and then speaks for itself."""
+def _adapted(call: Call, are_few: bool) -> Term | str | None:
+    """The term, or why PyG's code must run, or None for a conv that must be called as a module."""
     _, conv, args, kwargs = call
     adapter = ADAPTERS.get(type(conv))
     if adapter is None:
@@ -111,9 +113,14 @@ def _adapted(call: Call, are_few: bool) -> Term | None:
         layer_log.note(conv, f"{reason}, so it runs apart from the other edge types")
         return None
     if (are_few or adapter.has_own_steps) and small.is_small(adapter, conv, *args, **kwargs):
-        return None
+        return small.REASON
     term = adapter.read(conv, *args, **kwargs)
-    return None if isinstance(term, str) else term
+    if isinstance(term, str):
+        return term
+    gains_nothing = has_learnable_edges(term) or small.is_narrow(term)
+    return (
+        small.REASON if gains_nothing and small.is_small(adapter, conv, *args, **kwargs) else term
+    )
 
 
 def _members(terms: Sequence[Any], places: Sequence[int], is_mean: bool) -> list[Any]:
@@ -123,7 +130,7 @@ def _members(terms: Sequence[Any], places: Sequence[int], is_mean: bool) -> list
     first = target = None
     for place in places:
         term = terms[place]
-        if term is None or has_learnable_edges(term):
+        if type(term) is not Term or has_learnable_edges(term):
             continue
         if term.finish is None and term.weight is not None:
             form = kind_of(term), term.out_dtype, term.targets, term.weight.shape[0]

@@ -3,7 +3,7 @@
 Under `auto` they run PyG's code, and a bad index still gets our error.
 """
 
-from collections.abc import Sequence
+import inspect
 from typing import Any
 
 import torch
@@ -13,15 +13,17 @@ from opsdispatch._compat.layers import GCN_CACHE
 from opsdispatch._compat.modes import is_eager, needs_operators
 from opsdispatch.core.arguments import autocast_dtype
 from opsdispatch.core.settings import bounds_mode
-from opsdispatch.dispatch import requested_backend, selector
+from opsdispatch.dispatch import layer_log, requested_backend, selector
 from opsdispatch.dispatch.request import AUTO
 from opsdispatch.nn.fusion import tuning
-from opsdispatch.nn.fusion.term import Adapter
+from opsdispatch.nn.fusion.term import Adapter, Term
 from opsdispatch.plans import bounds, cache
 from opsdispatch.plans.checks import is_capturing
 from opsdispatch.plans.csr import check_ends
 
-REASON = "it has so few edges that PyG's code is quicker; name a backend to fuse it anyway"
+REASON = (
+    "it has so few edges or features that PyG's code is quicker; name a backend to fuse it anyway"
+)
 
 _WIDE = torch.float32, torch.float64  # PyG would sum half precision in half precision
 
@@ -34,43 +36,69 @@ def is_small(
         return False
     if source.dtype not in _WIDE or source.dim() != 2 or edge_index.dim() != 2:
         return False
-    least = tuning.LEAST_GATHERED["cpu" if source.is_cpu else "gpu"][adapter.has_own_steps]
-    (sources, width), edges = source.shape, edge_index.shape[1]
+    device, (sources, width) = "cpu" if source.is_cpu else "gpu", source.shape
+    width = min(width, conv.out_channels) if adapter.multiplies_first else width
+    saved = (edge_index.shape[1] + sources) * (width - tuning.PLAN_WIDTH[device])
     return (
-        (edges + sources) * width < least
+        saved < tuning.LEAST_GATHERED[device][adapter.has_own_steps]
         and (requested_backend(None) or selector.default_request()) == AUTO
         and bounds_mode() != "warn"
         and is_eager(edge_index)
         and not is_capturing(edge_index)
-        and not (adapter.normalises_first and autocast_dtype(source))
+        and not (adapter.multiplies_first and autocast_dtype(source))
     )
 
 
-def run_small(adapter: Adapter, conv: Any, args: Sequence[Any], size: Any) -> Tensor:
+def is_narrow(term: Term) -> bool:
+    """Whether it has many edges whose rows are too narrow to repay their sorting."""
+    device = "cpu" if term.source.is_cpu else "gpu"
+    is_thin = term.source.shape[1] <= tuning.PLAN_WIDTH[device]
+    if not is_thin or needs_operators():  # a compiler would guard on the number of edges
+        return False
+    return term.edge_index.shape[1] > tuning.FREE_EDGES[device]
+
+
+def run_small(
+    adapter: Adapter, conv: Any, x: Any, edge_index: Tensor, *args: Any, **kwargs: Any
+) -> Tensor:
     """On the CPU, torch refuses a bad index itself, so the check waits until it has."""
-    is_checked = adapter.normalises_first or not args[1].is_cpu
-    if is_checked:
-        _check(conv, args[0], args[1], size)
+    forward = adapter.pyg_class.forward
+    if not edge_index.is_cpu or (adapter.multiplies_first and _may_be_bad(edge_index, len(x))):
+        _check(forward, conv, x, edge_index, *args, **kwargs)
     try:
-        out: Tensor = conv._pyg_forward(*args)
+        out: Tensor = forward(conv, x, edge_index, *args, **kwargs)
     except (IndexError, RuntimeError, ValueError):
-        if not is_checked:
-            _check(conv, args[0], args[1], size)
+        if edge_index.is_cpu:
+            _check(forward, conv, x, edge_index, *args, **kwargs)
         raise
+    if layer_log.is_heard():  # a reason that would hold for a larger graph too comes first
+        term = adapter.read(conv, x, edge_index, *args, **kwargs)
+        layer_log.note(conv, term if isinstance(term, str) else REASON)
     return out
 
 
-def _check(conv: Any, x: Any, edge_index: Tensor, size: Any) -> None:
+def _may_be_bad(edge_index: Tensor, nodes: int) -> bool:
+    if edge_index.numel() == 0:
+        return False
+    least, most = torch.aminmax(edge_index)
+    return int(least) < 0 or int(most) >= nodes
+
+
+def _check(forward: Any, conv: Any, x: Any, edge_index: Tensor, *args: Any, **kwargs: Any) -> None:
     """It waits for a GPU, once for each graph. Calls that have another fault are left to PyG."""
     source, target = x if type(x) is tuple and len(x) == 2 else (x, x)
     if conv.flow != "source_to_target" or conv.node_dim not in (0, -2):
         return
     if conv.__dict__.get(GCN_CACHE) is not None or not isinstance(source, Tensor):
         return
-    if target is not None and not (isinstance(target, Tensor) and target.dim() == 2):
+    if target is None:
+        given = inspect.signature(forward).bind(conv, x, edge_index, *args, **kwargs).arguments
+        targets = (given.get("size") or (None, None))[1]
+        counts = source.shape[0], source.shape[0] if targets is None else int(targets)
+    elif isinstance(target, Tensor) and target.dim() == 2:
+        counts = source.shape[0], target.shape[0]
+    else:
         return
-    targets = source.shape[0] if size is None or size[1] is None else size[1]
-    counts = source.shape[0], int(targets) if target is None else target.shape[0]
     if edge_index.shape[0] != 2 or edge_index.dtype not in (torch.int64, torch.int32):
         return
     # After a write that leaves no trace, torch's own check still stops a bad index.

@@ -7,10 +7,12 @@ from typing import Any, NamedTuple, Union
 import torch
 import torch_geometric.nn as pyg
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch_geometric import EdgeIndex
 from torch_geometric.typing import OptPairTensor
 
 from opsdispatch._compat.layers import child_of, parameter_of
+from opsdispatch._compat.modes import may_be_recomputed
 from opsdispatch.core.arguments import autocast_dtype
 from opsdispatch.dispatch import requested_backend
 from opsdispatch.nn import fast_path
@@ -35,6 +37,8 @@ class Term(NamedTuple):
     dtype: torch.dtype
     """What it is computed in."""
     out_dtype: torch.dtype
+    multiplies_first: bool = False
+    """PyG's code does."""
     finish: Callable[[Tensor], Tensor] | None = None
     """The rest of the conv's forward pass. It keeps the term out of a sum over edge types."""
 
@@ -42,12 +46,13 @@ class Term(NamedTuple):
 class Adapter(NamedTuple):
     """All that the engine knows of a class of conv."""
 
+    pyg_class: Any
     read: Callable[..., Term | str]
     """Takes the conv and its arguments, and gives its term or why PyG's own code must run."""
     has_own_steps: bool = False
     """Each edge type takes some of torch's operations even when it is fused."""
-    normalises_first: bool = False
-    """PyG's code drops some edges unchecked, and under autocast sums half precision."""
+    multiplies_first: bool = False
+    """PyG's code drops some edges unchecked, and then gathers products and not features."""
 
 
 ADAPTERS: dict[type, Adapter] = {}
@@ -68,6 +73,10 @@ def read_call(
     `lin` and `root_lin` name the children that multiply the aggregate and the targets. PyG has its
     own results or errors for all that is refused here.
     """
+    if torch.compiler.is_exporting():
+        return "it is being exported, and the program must load without opsdispatch"
+    if not fast_path.has_stock_forward(pyg_class):
+        return f"the forward of PyG's {pyg_class.__name__} has been replaced"
     if reason := fast_path.why_propagated(conv, pyg_class, node_dims=(0, -2)):
         return reason
     aggr = child_of(conv, "aggr_module")
@@ -135,10 +144,19 @@ def is_bias_for(bias: Tensor, weight: Tensor) -> bool:
 
 def _read_linear(conv: Any, name: str, x: Tensor) -> tuple[Tensor, Tensor | None] | str:
     lin = child_of(conv, name)
-    if reason := fast_path.why_called(name, lin, *LINEARS):
+    reason = fast_path.why_called(name, lin, *LINEARS)
+    if reason and type(lin) is pyg.Linear and is_lazy(lin.weight) and _will_run_again():
+        lin.initialize_parameters(lin, (x,))
+        reason = fast_path.why_called(name, lin, *LINEARS)
+    if reason:
         return reason
     weight, bias = parameter_of(lin, "weight"), parameter_of(lin, "bias")
     return why_not_multiplied(name, x, weight, bias) or (weight, bias)
+
+
+def _will_run_again() -> bool:
+    """A checkpoint must take the same path twice, so a lazy first call cannot be PyG's."""
+    return not torch.compiler.is_compiling() and may_be_recomputed()
 
 
 def _why_unweighted(edge_weight: Any, edge_index: Tensor, source: Tensor) -> str:

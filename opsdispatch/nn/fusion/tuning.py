@@ -4,7 +4,7 @@
 GATHER_COST = {"cpu": 10, "gpu": 30}
 # Multiplying first must save so many of them, and a third of the term's cost. With less, batches
 # that are nearly alike would each need a program of their own.
-LEAST_SAVING = {"cpu": 2e7, "gpu": 5e8}
+LEAST_SAVING = {"cpu": 2e7, "gpu": 3e9}
 # Where the counts are not known, a layer multiplies first if it narrows by this factor.
 NARROWING = 4
 
@@ -18,8 +18,12 @@ JOINED_GPU_MOST_WORK = 2e8  # multiply-adds for each type
 JOINED_CPU_LEAST_WORK = 5e7
 JOINED_CPU_MOST_WIDTH = 256
 
-# Below so many gathered numbers, a conv by itself is quicker in PyG's code. The second figure is
-# for a conv that has steps of its own for each edge type.
+# An edge's share of a plan costs as much as fusing saves on so many of its features.
+PLAN_WIDTH = {"cpu": 4, "gpu": 8}
+# Below so many gathered numbers beyond those, a conv by itself is quicker in PyG's code. The second
+# figure is for a conv that has steps of its own for each edge type.
 LEAST_GATHERED = {"cpu": (4e5, 6e5), "gpu": (1e8, 1.5e8)}
-# So many edge types of the other convs pay for a plan together, however few their edges.
-LEAST_TYPES = {"cpu": 3, "gpu": 2}
+# The other convs pay for a plan together if they are so many, less a half for each output.
+LEAST_TYPES = {"cpu": 2, "gpu": 1}
+# What each of them saves of the host's time then pays for sorting so many edges.
+FREE_EDGES = {"cpu": 2_000, "gpu": 1_000_000}

@@ -25,9 +25,10 @@ def graph(device, edges=30):
 
 @every_conv
 def test_a_small_conv_runs_pygs_code_and_a_large_one_is_fused(any_device, monkeypatch, name):
-    monkeypatch.setitem(tuning.LEAST_GATHERED, "gpu", tuning.LEAST_GATHERED["cpu"])
+    for table in tuning.LEAST_GATHERED, tuning.PLAN_WIDTH:
+        monkeypatch.setitem(table, "gpu", table["cpu"])
     conv, stock = make(name, any_device), make(name, any_device, pyg)
-    for edges, reason in (30, small.REASON), (120_000, ""):
+    for edges, reason in (30, small.REASON), (200_000, ""):
         inputs = graph(any_device, edges)
         ran = explain(conv, *inputs)
         assert [layer.reason for layer in ran.layers] == [reason]
@@ -77,3 +78,18 @@ def test_a_backend_that_cannot_run_it_leaves_it_to_pyg(sums, wrapper):
     with use_backend("cuda"):  # which takes no host tensors
         ran = sums.check(sums.converted(stock), stock, sums.batch(), unfused=[""])
     assert "the backend 'cuda' cannot run" in ran.layers[0].reason
+
+
+def test_many_edges_with_narrow_rows_are_not_worth_sorting(sums):
+    stock = sums.model("HeteroConv", lambda: pyg.SAGEConv(2, 2))
+    for edges, unfused in (30, []), (10_000, [""]):
+        batch = sums.batch(widths=2, edges=edges)
+        sums.check(sums.converted(stock), stock, batch, unfused=unfused)
+
+
+def test_a_small_conv_without_target_features_goes_by_its_size(any_device):
+    conv, (x, edges) = make("SAGEConv", any_device), graph(any_device)
+    edges[1, 0] = 11
+    assert conv((x, None), edges, size=(10, 12)).shape == (12, 8)
+    with pytest.raises(ValueError, match="is 11, but must be at least 0 and less than 10"):
+        conv((x, None), edges)

@@ -147,4 +147,5 @@ def test_a_model_traces_and_exports(sums, wrapper, how):
         program = torch.jit.trace(ours, first)
     else:
         program = torch.export.export(ours, first, strict=how == "strict export").module()
+        assert "opsdispatch" not in program.code
     assert_close(program(*second), stock(*second))

@@ -254,3 +254,19 @@ def test_the_reference_runs_it_when_named(sums, wrapper):
     with use_backend("reference"):
         ran = sums.check(sums.converted(stock), stock, sums.batch())
     assert {each.backend for each in ran} == {"reference"}
+
+
+@pytest.mark.parametrize("cls", [pyg.SAGEConv, pyg.Linear, pyg.MeanAggregation])
+def test_a_forward_that_was_patched_on_its_class(sums, wrapper, monkeypatch, cls):
+    stock, forward = sums.model(wrapper), cls.forward
+    ours = sums.converted(stock)
+    monkeypatch.setattr(cls, "forward", lambda *args, **more: 2 * forward(*args, **more))
+    ran = sums.check(ours, stock, sums.batch(), unfused=[""])
+    assert "has been replaced" in ran.layers[0].reason
+
+
+def test_gcn_replaces_a_self_loop_and_does_not_multiply_it_by_zero(device, sums):
+    ours, stock = twins(sums, "gcn", device)
+    x, edges = graph(device)
+    x = x.detach().index_put((torch.tensor(0), torch.tensor(0)), x.new_tensor(torch.inf))
+    assert_close(ours(x, edges), stock(x, edges), equal_nan=True)

@@ -13,7 +13,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from torch_geometric.explain import Explainer, GNNExplainer
 from torch_geometric.nn import GCNConv, GINConv, GraphConv, SAGEConv
 
+from opsdispatch import explain
 from opsdispatch.core import prepared, recording
+from opsdispatch.nn.fusion import tuning
 from opsdispatch.plans import graph as graph_plans
 
 
@@ -243,3 +245,34 @@ def test_a_replay_on_refilled_edges(cuda, auto, sums, wrapper, name):
             edges[key].copy_(new)
         graph.replay()
         assert_close(got, step(stock))
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_a_lazy_first_call_in_a_checkpoint(device, sums, wrapper, is_wrapped):
+    stock = sums.model(wrapper, lambda: SAGEConv((-1, -1), 8)) if is_wrapped else SAGEConv(-1, 8)
+    xs, edges = sums.batch(device)
+    inputs = (xs, edges) if is_wrapped else (xs["b"], edges["b", "z", "b"])
+
+    def gradients(model):
+        torch.manual_seed(0)
+        out = checkpoint(model.double().to(device), *inputs, use_reentrant=False)
+        tree_leaves(out)[0].sin().sum().backward()
+        return [each.grad for each in model.parameters()]
+
+    same(gradients, sums.converted(stock), stock)
+
+
+def test_multiplying_first_ignores_unused_and_overwritten_sources(device, sums, monkeypatch):
+    monkeypatch.setattr(tuning, "LEAST_SAVING", {"cpu": 0, "gpu": 0})
+    stock = SAGEConv((64, 8), 2).double().to(device)
+    xs, edges = sums.batch(device, {"a": 9, "b": 9}, sums.EDGE_TYPES[:1], {"a": 64, "b": 8}, 400)
+    ours, (edges,) = sums.converted(stock), edges.values()
+
+    def gradients(model):
+        source = xs["a"].index_fill(0, torch.tensor([8], device=device), torch.nan)
+        out = model((source, xs["b"]), edges)
+        source.relu_()
+        return torch.autograd.grad(out.sin().sum(), [*xs.values(), *model.parameters()])
+
+    same(gradients, ours, stock)
+    assert explain(gradients, ours)[0].op == "grouped_matmul"
