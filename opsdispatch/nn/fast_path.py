@@ -86,6 +86,14 @@ def why_called_itself(conv: Any) -> str:
     return "its forward has been replaced" if "forward" in conv.__dict__ else ""
 
 
+def is_exporting() -> bool:
+    return torch.compiler.is_exporting()
+
+
+# Up to torch 2.11, the compiler would answer that it is always exporting. Now it makes the call.
+torch.compiler.assume_constant_result(is_exporting)
+
+
 def is_exporting_to_onnx() -> bool:
     """ONNX has no functions for our operators, so PyG's own code must run."""
     return is_traced() and torch.onnx.is_in_onnx_export()

@@ -73,7 +73,7 @@ def read_call(
     `lin` and `root_lin` name the children that multiply the aggregate and the targets. PyG has its
     own results or errors for all that is refused here.
     """
-    if torch.compiler.is_exporting():
+    if fast_path.is_exporting():
         return "it is being exported, and the program must load without opsdispatch"
     if not fast_path.has_stock_forward(pyg_class):
         return f"the forward of PyG's {pyg_class.__name__} has been replaced"
