@@ -1,6 +1,7 @@
 """The hooks of torch's modules, and the inner workings of PyG's layers."""
 
 from collections.abc import Callable, Iterable
+from operator import itemgetter
 from types import MethodType
 from typing import Any
 
@@ -82,6 +83,28 @@ def has_message_hooks(layer: Any) -> bool:
         or layer._aggregate_forward_pre_hooks
         or layer._aggregate_forward_hooks
     )
+
+
+_module_hooks, _message_hooks = itemgetter(*_MODULE_HOOKS), itemgetter(*_MESSAGE_HOOKS)
+
+
+def unhooked_children(layer: Any, *names: str) -> list[tuple[Any, dict[str, Any]]] | None:
+    """Each child with its parameters, or None if one or `propagate` has anything of the user's.
+
+    It is the checks above in fewer steps, for eager code.
+    """
+    own = layer.__dict__
+    if not CAN_INSPECT or any(_GLOBAL_HOOKS) or any(_message_hooks(own)):
+        return None
+    found, children = [], own["_modules"]
+    for name in names:
+        if (child := children.get(name)) is None:
+            return None
+        state = child.__dict__
+        if any(_module_hooks(state)) or "forward" in state:
+            return None
+        found.append((child, state["_parameters"]))
+    return found
 
 
 def own_parameters(module: Any) -> Iterable[torch.Tensor | None]:

@@ -27,6 +27,7 @@ Options = tuple[Hashable, ...]
 
 _MAX_VARIANTS = 256  # for one key; the oldest goes first
 _PLAIN = (Tensor, torch.nn.Parameter)
+_INDICES = (torch.int32, torch.int64)  # which only plans hold
 
 # Recording costs as much as many calls, so calls of ever new kinds must not each be recorded.
 _HITS_FOR_A_RECORDING = 64
@@ -92,8 +93,9 @@ class Prepared:
         """One program for several outputs, each with an autograd node that reaches only its own.
 
         A part is an output's layout and its own operands, which are of the plain classes. The
-        function takes the options, whether a backward pass may follow, the layouts, the shared
-        operands and then each part's. It returns a list for each part, as `adopt` takes it.
+        shared ones need no gradient. The function takes the options, whether a backward pass may
+        follow, the layouts, the shared operands and then each part's. It returns a list for each
+        part, as `adopt` takes it.
         """
         if modes.needs_operators():
             return [self.function(*options, False, (at,), *shared, *own)[0][0] for at, own in parts]
@@ -102,7 +104,7 @@ class Prepared:
             operands += own
         if not torch.is_grad_enabled():
             return [made[0] for made in self((*options, False, layouts), operands)]
-        keeps = any(type(each) in _PLAIN and each.requires_grad for each in operands)
+        keeps = any(getattr(each, "requires_grad", False) for each in operands[len(shared) :])
         with torch.no_grad():
             found = self((*options, keeps, layouts), operands)
         return [
@@ -117,8 +119,9 @@ class Prepared:
         It and they must hold all that the backward pass keeps, and the function must take the same
         steps for all tensors and numbers, given the options.
         """
-        # For a number or None, its class stands in.
-        needs = tuple([x.requires_grad if type(x) in _PLAIN else type(x) for x in operands])
+        needs = tuple(
+            [x if x is None else type(x) is not int and x.requires_grad for x in operands]
+        )
         if True not in needs:
             return made[0]
         key = self, options, needs
@@ -212,6 +215,9 @@ class Variant:
         """Those entries that belong to the node's inputs."""
         return by_operand
 
+    exposed = inputs
+    """Those of the kept tensors that the caller could change, which may be any."""
+
 
 class _Adoption:
     """As a `Variant`, for results that exist already. It selects no kernels and has no guards."""
@@ -226,9 +232,12 @@ class _Adoption:
         if not prepared._spend_credit():  # new layouts keep coming, and this one may be rare too
             self.backward._credit = 0
         places = {id(each): place for place, each in enumerate([*made, *recording.operands])}
+        _, kept, _ = results = self.tape.take_results()
         self._outputs, self._tensors, self._sizes = (
-            picker([places[id(each)] for each in kind]) for kind in self.tape.take_results()
+            picker([places[id(each)] for each in kind]) for kind in results
         )
+        are_exposed = (each.is_operand and each.dtype not in _INDICES for each in kept)
+        self.exposed = picker([place for place, flag in enumerate(are_exposed) if flag])
         needs = (type(each) is Buffer and each.requires_grad for each in recording.operands)
         self.inputs = picker([place for place, is_needed in enumerate(needs) if is_needed])
 
@@ -244,14 +253,15 @@ class _Node(AutogradFunction):
         outputs, saved, ctx.sizes = variant.forward(values)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*saved)
-        ctx.variant, ctx.forms = variant, forms(saved)
+        ctx.variant, ctx.compared = variant, list if modes.may_be_recomputed() else variant.exposed
+        ctx.forms = forms(ctx.compared(saved))
         return outputs
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
         variant = ctx.variant
         operands = [*grads, *ctx.saved_tensors]
-        require_unchanged(variant.name, operands[len(grads) :], ctx.forms)
+        require_unchanged(variant.name, ctx.compared(operands[len(grads) :]), ctx.forms)
         operands += ctx.sizes
         if torch.is_grad_enabled() or not variant.tape.is_recordable:
             return None, None, *variant.inputs(variant.tape.backward(*operands))

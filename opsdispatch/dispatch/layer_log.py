@@ -24,7 +24,7 @@ def note(layer: torch.nn.Module, reason: str) -> None:
 
 
 def is_heard() -> bool:
-    return bool(_listeners.logs)
+    return not torch.compiler.is_compiling() and bool(_listeners.logs)
 
 
 @contextlib.contextmanager

@@ -33,7 +33,7 @@ def _steps(pyg_class: Any, *more: str) -> tuple[tuple[str, Any], ...]:
     return tuple((name, _stock(pyg_class, name)) for name in names)
 
 
-_STOCK_FORWARDS = {
+STOCK_FORWARDS = {
     cls: _stock(cls, "forward")
     for cls in (
         *(torch.nn.Linear, pyg.Linear, pyg.SumAggregation, pyg.MeanAggregation),
@@ -59,7 +59,7 @@ def as_pyg_forward(forward: Any) -> Any:
 
 
 def has_stock_forward(cls: Any) -> bool:
-    return cls not in _STOCK_FORWARDS or cls.forward is _STOCK_FORWARDS[cls]
+    return cls not in STOCK_FORWARDS or cls.forward is STOCK_FORWARDS[cls]
 
 
 def why_called(name: str, module: Any, *types: type) -> str:
@@ -101,13 +101,17 @@ def is_exporting_to_onnx() -> bool:
 
 def why_propagated(layer: Any, pyg_class: Any, node_dims: tuple[int, ...] = (0,)) -> str:
     """Why `propagate` must run, or "" if it would run the steps of PyG's own layer and no more."""
-    cls, own = type(layer), layer.__dict__
     if layer.explain:
         return "it has an explanation mask"
     if layer.node_dim not in node_dims:
         return f"its node_dim is {layer.node_dim}"
     if layers.has_message_hooks(layer):
         return "it has a message, aggregate or propagate hook" if layers.CAN_INSPECT else _BLIND
+    return why_overridden(layer, pyg_class)
+
+
+def why_overridden(layer: Any, pyg_class: Any) -> str:
+    cls, own = type(layer), layer.__dict__
     for name, stock in _STOCK_STEPS[pyg_class.__name__]:
         if name in own or getattr(cls, name) is not stock:
             return f"its {name} has been overridden"

@@ -85,4 +85,4 @@ def _route(edge_type: EdgeType, conv: Any, args_dict: Any, kwargs_dict: Any) -> 
             args.append(value)
         else:
             kwargs[name.removesuffix("_dict")] = value
-    return Call(f"{edge_type}", conv, args, kwargs) if is_called else None
+    return Call(edge_type, conv, args, kwargs) if is_called else None

@@ -11,6 +11,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.nn import Module
 from torch_geometric.nn import MessagePassing
 
+from opsdispatch._compat.layers import CAN_INSPECT, child_of
 from opsdispatch.nn.fusion.layer import Call, Group, run_layer
 from opsdispatch.nn.fusion.linears import run_linears
 from opsdispatch.nn.fusion.term import ADAPTERS, LINEARS
@@ -161,8 +162,9 @@ def _replace(
 def _convs(
     parent: Module, keys: Sequence[str], path: str, arguments: Any, groups: Sequence[Group]
 ) -> list[Any]:
+    child = child_of if CAN_INSPECT else getattr
     pairs = zip(keys, arguments, strict=True)
-    calls = [Call(key, getattr(parent, key), args, kwargs) for key, (args, kwargs) in pairs]
+    calls = [Call(key, child(parent, key), args, kwargs) for key, (args, kwargs) in pairs]
     return run_layer(path, calls, groups, _combine)
 
 

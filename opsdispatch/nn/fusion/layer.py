@@ -1,9 +1,11 @@
 """Decides, at each call and for each edge type, what is fused and what PyG's own code runs."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from opsdispatch.dispatch import layer_log
 from opsdispatch.nn import fast_path
@@ -19,7 +21,7 @@ from opsdispatch.nn.fusion.term import ADAPTERS, Adapter, Term
 
 
 class Call(NamedTuple):
-    name: str
+    name: object
     """The edge type's, for errors."""
     conv: Any
     args: Sequence[Any]
@@ -64,6 +66,7 @@ def run_layer(
 
     # In PyG's order, since the rest may draw random numbers.
     results: dict[int, Any] = {}
+    is_heard = layer_log.is_heard()
     for place, (call, term) in enumerate(zip(calls, terms, strict=True)):
         if term is None:
             results[place] = call.conv(*call.args, **call.kwargs)
@@ -72,10 +75,11 @@ def run_layer(
             _, conv, args, kwargs = call
             results[place] = _run_pygs_code(ADAPTERS[type(conv)], conv, term, args, kwargs)
             continue
-        layer_log.note(call.conv, "")
+        if is_heard:
+            layer_log.note(call.conv, "")
         if place in fused:
             results[place] = _finished(term, fused.pop(place))
-        elif has_learnable_edges(term):
+        elif term.edge_weight is not None and has_learnable_edges(term):
             results[place] = _finished(term, run_alone(term))
 
     outs = []
@@ -96,11 +100,9 @@ def _are_few(calls: Sequence[Call], outputs: int) -> bool:
     for call in calls:
         adapter = ADAPTERS.get(type(call.conv))
         count += adapter is not None and not adapter.has_own_steps
-        if count >= tuning.LEAST_TYPES["cpu"]:
+        if count >= tuning.LEAST_TYPES:
             return False
-    if count < tuning.LEAST_TYPES["gpu"]:
-        return True
-    return all(each.is_cpu for each in calls[0].args[1:2] if isinstance(each, Tensor))
+    return True
 
 
 def _adapted(call: Call, are_few: bool) -> Term | str | None:
@@ -117,10 +119,9 @@ def _adapted(call: Call, are_few: bool) -> Term | str | None:
     term = adapter.read(conv, *args, **kwargs)
     if isinstance(term, str):
         return term
-    gains_nothing = has_learnable_edges(term) or small.is_narrow(term)
-    return (
-        small.REASON if gains_nothing and small.is_small(adapter, conv, *args, **kwargs) else term
-    )
+    if (term.edge_weight is not None and has_learnable_edges(term)) or small.is_narrow(term):
+        return small.REASON if small.is_small(adapter, conv, *args, **kwargs) else term
+    return term
 
 
 def _members(terms: Sequence[Any], places: Sequence[int], is_mean: bool) -> list[Any]:
@@ -130,7 +131,7 @@ def _members(terms: Sequence[Any], places: Sequence[int], is_mean: bool) -> list
     first = target = None
     for place in places:
         term = terms[place]
-        if type(term) is not Term or has_learnable_edges(term):
+        if type(term) is not Term or (term.edge_weight is not None and has_learnable_edges(term)):
             continue
         if term.finish is None and term.weight is not None:
             form = kind_of(term), term.out_dtype, term.targets, term.weight.shape[0]
@@ -153,11 +154,19 @@ def _run_programs(
         by_kind.setdefault(kind_of(terms[member[0][0]]), []).append(member)
     fused = {}
     for own in by_kind.values():
-        label = "\n".join([layer, *[calls[place].name for places, _ in own for place in places]])
+        names = tuple([calls[place].name for places, _ in own for place in places])
+        label = _label(layer, names) if is_compiling() else _known_label(layer, names)
         outputs = [Output([terms[place] for place in places], scale) for places, scale in own]
         for (places, _), out in zip(own, run_outputs(label, outputs), strict=True):
             fused[places[0]] = out
     return fused
+
+
+def _label(layer: str, names: tuple[object, ...]) -> str:
+    return "\n".join([layer, *[f"{name}" for name in names]])
+
+
+_known_label = functools.lru_cache(maxsize=256)(_label)
 
 
 def _finished(term: Term, out: Tensor) -> Tensor:

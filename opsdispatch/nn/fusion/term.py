@@ -16,6 +16,7 @@ from opsdispatch._compat.modes import may_be_recomputed
 from opsdispatch.core.arguments import autocast_dtype
 from opsdispatch.dispatch import requested_backend
 from opsdispatch.nn import fast_path
+from opsdispatch.nn.fusion import usual
 from opsdispatch.nn.fusion.backends import why_no_kernels
 
 Features = Union[Tensor, OptPairTensor]  # noqa: UP007 (TorchScript needs this spelling)
@@ -73,6 +74,25 @@ def read_call(
     `lin` and `root_lin` name the children that multiply the aggregate and the targets. PyG has its
     own results or errors for all that is refused here.
     """
+    is_usual = lin is not None and root_lin is not None and edge_weight is None and size is None
+    if is_usual and (known := usual.recognise(conv, pyg_class, x, edge_index, lin, root_lin)):
+        return Term(*known)
+    term = _checked(conv, pyg_class, x, edge_index, edge_weight, size, lin, root_lin)
+    if is_usual and type(term) is Term and term.root is not None and term.edge_index is edge_index:
+        usual.remember(conv, term)
+    return term
+
+
+def _checked(
+    conv: Any,
+    pyg_class: Any,
+    x: Any,
+    edge_index: Any,
+    edge_weight: Any,
+    size: Any,
+    lin: str | None,
+    root_lin: str | None,
+) -> Term | str:
     if fast_path.is_exporting():
         return "it is being exported, and the program must load without opsdispatch"
     if not fast_path.has_stock_forward(pyg_class):
@@ -93,7 +113,8 @@ def read_call(
     if isinstance(edge_index, EdgeIndex):
         size, edge_index = (edge_index.num_rows, edge_index.num_cols), edge_index.as_tensor()
     if size is not None:
-        targets = size[1] if target is None and size[1] is not None else targets
+        if target is None and size[1] is not None:
+            targets = size[1] if isinstance(size[1], (int, torch.SymInt)) else index(size[1])
         if any(n is not None and n != own for n, own in zip(size, (source.shape[0], targets))):  # noqa: B905
             return "its size does not match its x"
     weight = root = bias = None

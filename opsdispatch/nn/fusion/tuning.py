@@ -21,9 +21,10 @@ JOINED_CPU_MOST_WIDTH = 256
 # An edge's share of a plan costs as much as fusing saves on so many of its features.
 PLAN_WIDTH = {"cpu": 4, "gpu": 8}
 # Below so many gathered numbers beyond those, a conv by itself is quicker in PyG's code. The second
-# figure is for a conv that has steps of its own for each edge type.
-LEAST_GATHERED = {"cpu": (4e5, 6e5), "gpu": (1e8, 1.5e8)}
+# figure is for a conv that has steps of its own for each edge type. On a GPU, checking the edges
+# for PyG's code costs about what a plan does, so the others stay fused unless they are narrow.
+LEAST_GATHERED = {"cpu": (4e5, 6e5), "gpu": (-4e6, 4e7)}
 # The other convs pay for a plan together if they are so many, less a half for each output.
-LEAST_TYPES = {"cpu": 2, "gpu": 1}
+LEAST_TYPES = 2
 # What each of them saves of the host's time then pays for sorting so many edges.
 FREE_EDGES = {"cpu": 2_000, "gpu": 1_000_000}

@@ -13,6 +13,12 @@ pytestmark = pytest.mark.usefixtures("auto")
 every_conv = pytest.mark.parametrize("name", ["SAGEConv", "GraphConv", "GCNConv", "GINConv"])
 
 
+@pytest.fixture(autouse=True)
+def _the_cpus_limits_everywhere(monkeypatch):
+    for table in tuning.LEAST_GATHERED, tuning.PLAN_WIDTH:
+        monkeypatch.setitem(table, "gpu", table["cpu"])
+
+
 def make(name, device, package=opsdispatch.nn):
     torch.manual_seed(0)
     args = (torch.nn.Linear(8, 8),) if name == "GINConv" else (8, 8)
@@ -24,16 +30,15 @@ def graph(device, edges=30):
 
 
 @every_conv
-def test_a_small_conv_runs_pygs_code_and_a_large_one_is_fused(any_device, monkeypatch, name):
-    for table in tuning.LEAST_GATHERED, tuning.PLAN_WIDTH:
-        monkeypatch.setitem(table, "gpu", table["cpu"])
+def test_a_small_conv_runs_pygs_code_and_a_large_one_is_fused(any_device, name):
     conv, stock = make(name, any_device), make(name, any_device, pyg)
     for edges, reason in (30, small.REASON), (200_000, ""):
         inputs = graph(any_device, edges)
         ran = explain(conv, *inputs)
         assert [layer.reason for layer in ran.layers] == [reason]
         assert bool(ran) == (not reason)
-        assert_close(conv(*inputs), stock(*inputs), rtol=1e-3, atol=0.05)
+        exact = stock.double()(inputs[0].double(), inputs[1])
+        assert_close(conv(*inputs).double(), exact, rtol=0, atol=1e-4 * exact.abs().max().item())
 
 
 def test_a_reason_that_would_last_comes_first():

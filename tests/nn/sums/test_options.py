@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 import torch_geometric.nn as pyg
@@ -83,7 +84,7 @@ def test_a_cached_gcn_ignores_later_edges(device, sums):
 
 
 @pytest.mark.parametrize("name", ["sage", "graph", "gin"])
-@pytest.mark.parametrize("size", [None, (12, 10), (None, 15)])
+@pytest.mark.parametrize("size", [None, (12, 10), (None, np.int64(15))])
 def test_no_target_features(device, sums, name, size):
     x, edges = graph(device)
     sums.check(*twins(sums, name, device), ((x, None), edges), size=size)
@@ -197,6 +198,10 @@ CUSTOMS = {
     "lin_r has a hook": lambda c: c.lin_r.register_forward_hook(lambda _, args, out: out * 3),
     "lin_l is a Sequential": replace_lin,
     "subclass": subclass,
+    "of its lin_l has been replaced": lambda conv: setattr(conv.lin_l, "forward", torch.sin),
+    "update has been overridden": lambda conv: setattr(conv, "update", lambda inputs: 3 * inputs),
+    "flow": lambda conv: setattr(conv, "flow", "target_to_source"),
+    "does not match": lambda conv: setattr(conv.lin_r, "bias", conv.lin_l.bias),
     "MaxAggregation": lambda conv: setattr(conv, "aggr_module", pyg.MaxAggregation()),
 }
 
@@ -207,6 +212,7 @@ def test_one_odd_conv_leaves_its_siblings_fused(device, sums, wrapper, cause, ag
     stock = sums.model(wrapper, aggr=aggr).to(device)
     ours = sums.converted(stock)
     name = next(name for name, _ in stock.named_modules() if "__z__" in name)
+    sums.check(ours, stock, sums.batch(device))  # so that the change comes to a conv that is known
     for model in ours, stock:
         CUSTOMS[cause](model.get_submodule(name))
     ran = sums.check(ours, stock, sums.batch(device), unfused=[name])
@@ -226,6 +232,7 @@ def test_inputs_of_other_kinds_get_pygs_result_or_error(sums):
     ours, stock = twins(sums, "sage", "cpu")
     x, edges = graph("cpu")
     edges = edges.unique(dim=1)
+    sums.check(ours, stock, (x, edges))
     adjacency = to_torch_csc_tensor(edges, size=(12, 12)).t().double()
     for inputs in (x.detach(), adjacency), (x.expand(2, 12, 8), edges):
         sums.check(ours, stock, inputs, unfused=[""])
@@ -260,6 +267,7 @@ def test_the_reference_runs_it_when_named(sums, wrapper):
 def test_a_forward_that_was_patched_on_its_class(sums, wrapper, monkeypatch, cls):
     stock, forward = sums.model(wrapper), cls.forward
     ours = sums.converted(stock)
+    ours(*sums.batch())
     monkeypatch.setattr(cls, "forward", lambda *args, **more: 2 * forward(*args, **more))
     ran = sums.check(ours, stock, sums.batch(), unfused=[""])
     assert "has been replaced" in ran.layers[0].reason
