@@ -36,6 +36,10 @@ for _name in (*_MODULE_HOOKS, "_parameters", "_modules"):
     find(f"torch.nn:Module.{_name}", _STOCK, on=_layer)
 for _name in (*_MESSAGE_HOOKS, "_orig_propagate", "_jinja_propagate"):
     find(f"torch_geometric.nn:MessagePassing.{_name}", _STOCK, on=_layer)
+_NO_MASKS = "RGCNConv takes no explanation masks, as in PyG"
+for _name in "_edge_mask", "_apply_sigmoid":
+    find(f"torch_geometric.nn:MessagePassing.{_name}", _NO_MASKS, on=_layer)
+_HAS_MASKS = not any(USED[path] == _NO_MASKS for path in MISSING)
 for _name in HGT_STEPS:
     find(f"torch_geometric.nn:{HGTConv.__name__}.{_name}", _STOCK)
 _GLOBAL_HOOKS = [find(f"torch.nn.modules.module:_global{name}", _STOCK) for name in _MODULE_HOOKS]
@@ -123,6 +127,17 @@ def parameter_of(module: Any, name: str) -> Any:
     """Likewise."""
     parameters = module._parameters
     return parameters[name] if name in parameters else getattr(module, name)
+
+
+def edge_mask(layer: Any) -> torch.Tensor | None:
+    """What an explainer has each message multiplied by, if it does so in PyG's own way."""
+    if not (_HAS_MASKS and layer.explain) or layer._edge_mask is None:
+        return None
+    is_stock = type(layer).explain_message is MessagePassing.explain_message
+    if not is_stock or "explain_message" in layer.__dict__:
+        return None
+    mask: torch.Tensor = layer._edge_mask
+    return mask.sigmoid() if layer._apply_sigmoid else mask
 
 
 def is_generated(propagate: Callable[..., Any] | None, cls: Any) -> bool:

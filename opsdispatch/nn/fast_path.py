@@ -99,9 +99,11 @@ def is_exporting_to_onnx() -> bool:
     return is_traced() and torch.onnx.is_in_onnx_export()
 
 
-def why_propagated(layer: Any, pyg_class: Any, node_dims: tuple[int, ...] = (0,)) -> str:
+def why_propagated(
+    layer: Any, pyg_class: Any, node_dims: tuple[int, ...] = (0,), takes_mask: bool = False
+) -> str:
     """Why `propagate` must run, or "" if it would run the steps of PyG's own layer and no more."""
-    if layer.explain:
+    if layer.explain and not takes_mask:
         return "it has an explanation mask"
     if layer.node_dim not in node_dims:
         return f"its node_dim is {layer.node_dim}"

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch_geometric.nn import MeanAggregation, MessagePassing, SumAggregation
 from torch_geometric.typing import Adj
 
-from opsdispatch._compat.layers import prepare_rgcn_for_scripting
+from opsdispatch._compat.layers import edge_mask, prepare_rgcn_for_scripting
 from opsdispatch._compat.modes import is_scripting, is_tracing
 from opsdispatch.core.arguments import autocast_dtype
 from opsdispatch.dispatch import layer_log
@@ -97,7 +97,9 @@ def _forward(
         sources = torch.arange(layer.in_channels_l, device=device)
         targets = targets if isinstance(x, tuple) else sources
     _check(layer, edge_index, edge_type, edge_weight)
-    odd_layer = _why_not_sum_or_mean(layer, pyg_class)
+    # PyG's `RGCNConv` masks one relation's messages by all edges' mask, and fails.
+    mask = edge_mask(layer) if pyg_class is _PygConv else None
+    odd_layer = _why_not_sum_or_mean(layer, pyg_class, mask is not None)
     reason = odd_layer or _why_unsuited(layer, sources, targets, edge_index, edge_type)
     layer_log.note(layer, reason)
     if reason:
@@ -112,6 +114,9 @@ def _forward(
             result: Tensor = layer._pyg_forward(x, edge_index, edge_type)
         return result
 
+    if mask is not None:
+        _check(layer, edge_index, None, mask, "the explainer's edge mask")
+        edge_weight = mask if edge_weight is None else mask * edge_weight
     edges = fast_path.unwrapped(edge_index), fast_path.unwrapped(edge_type)
     if pyg_class is _PygFastConv:
         mean = layer.aggr == "mean"
@@ -200,19 +205,21 @@ def _rows_by_node(
     return lambda part: part.fill_left_out(rows[part.pairs.edge_order], 0)
 
 
-def _check(layer: Any, edge_index: Any, edge_type: Any, edge_weight: Any) -> None:
+def _check(
+    layer: Any, edge_index: Any, edge_type: Any, edge_weight: Any, weights: str = "edge_weight"
+) -> None:
     name = type(layer).__name__
     if edge_weight is not None:
         if not (fast_path.is_dense(edge_weight) and fast_path.is_dense(edge_index)):
-            raise TypeError(f"{name}: edge_weight and its edge_index must be dense tensors")
+            raise TypeError(f"{name}: {weights} and its edge_index must be dense tensors")
         if edge_weight.device != edge_index.device:
             raise ValueError(
-                f"{name}: edge_weight must be on the device of edge_index, {edge_index.device}, "
+                f"{name}: {weights} must be on the device of edge_index, {edge_index.device}, "
                 f"got {edge_weight.device}"
             )
     if is_tracing() or not fast_path.is_integer_tensor(edge_index, 2):
         return
-    for argument, value in ("edge_type", edge_type), ("edge_weight", edge_weight):
+    for argument, value in ("edge_type", edge_type), (weights, edge_weight):
         if isinstance(value, Tensor) and value.shape != edge_index.shape[1:]:
             raise ValueError(
                 f"{name}: {argument} must be [{edge_index.shape[1]}], one for each edge, "
@@ -220,8 +227,8 @@ def _check(layer: Any, edge_index: Any, edge_type: Any, edge_weight: Any) -> Non
             )
 
 
-def _why_not_sum_or_mean(layer: Any, pyg_class: Any) -> str:
-    if reason := fast_path.why_propagated(layer, pyg_class):
+def _why_not_sum_or_mean(layer: Any, pyg_class: Any, takes_mask: bool) -> str:
+    if reason := fast_path.why_propagated(layer, pyg_class, takes_mask=takes_mask):
         return reason
     if pyg_class is _PygFastConv:
         return "" if layer.aggr in ("add", "sum", "mean") else f"its aggr is {layer.aggr!r}"

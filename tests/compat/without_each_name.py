@@ -27,6 +27,9 @@ warnings.simplefilter("ignore")
 torch.manual_seed(0)
 X, W = torch.randn(4, 4), torch.randn(2, 4, 4)
 RGCN, HGT = pyg.RGCNConv(4, 4, 2), pyg.HGTConv(4, 4, METADATA, heads=2)
+SUMS = pyg.HeteroConv(
+    {("a", str(n), "a"): pyg.SAGEConv(4, 4) if n else pyg.GCNConv(4, 4) for n in range(4)}
+)
 
 
 def hide(name):
@@ -68,6 +71,9 @@ def workload(od):
         "scans": lambda x: od.linear_scan(x.cos(), od.scan(x, PTR), PTR),
         "RGCNConv": lambda x: od.accelerate(RGCN)(x, GRAPH, TYPES),
         "HGTConv": lambda x: od.accelerate(HGT)({"a": x}, {METADATA[1][0]: GRAPH})["a"],
+        "HeteroConv": lambda x: od.accelerate(SUMS)(
+            {"a": x}, dict.fromkeys(SUMS.convs.keys(), GRAPH)
+        )["a"],
     }
     return {name: lambda f=f: with_gradient(f) for name, f in eager.items()} | {
         "grad": lambda: torch.func.grad(squares)(X),

@@ -16,7 +16,7 @@ RANK = """
     import torch.distributed as dist
     import torch_geometric.nn as pyg
 
-    from opsdispatch import accelerate
+    from opsdispatch import accelerate, explain
 
     EDGE_TYPES = [("a", "to", "a"), ("b", "to", "a"), ("a", "to", "b")]
 
@@ -27,10 +27,12 @@ RANK = """
             self.linear = pyg.HeteroLinear(8, 8, 3)
             self.rgcn = pyg.RGCNConv(8, 8, 3)
             self.hgt = pyg.HGTConv(8, 8, (["a", "b"], EDGE_TYPES), heads=2)
+            self.sage = pyg.HeteroConv({key: pyg.SAGEConv(8, 8) for key in EDGE_TYPES})
 
         def forward(self, a, b, types, edges):
             a = self.rgcn(self.linear(a, types), edges[EDGE_TYPES[0]], types)
-            return sum(out.sin().sum() for out in self.hgt({"a": a, "b": b}, edges).values())
+            outs = self.sage(self.hgt({"a": a, "b": b}, edges), edges)
+            return sum(out.sin().sum() for out in outs.values())
 
 
     def batch(rank):
@@ -56,6 +58,7 @@ RANK = """
         for ours, theirs in zip(shared.parameters(), single.parameters(), strict=True):
             assert ours.grad is not None
             torch.testing.assert_close(ours.grad, theirs.grad)
+    assert all(layer.fused for layer in explain(shared.module, *batches[rank]).layers)
     dist.barrier()
     dist.destroy_process_group()
     print("equal")

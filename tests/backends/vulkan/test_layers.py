@@ -45,3 +45,16 @@ def test_a_step_matches_pyg(on_vulkan, name, options):
 
     ours = on_vulkan(step, opsdispatch.nn, torch.float32)
     torch.testing.assert_close(ours, step(torch_geometric.nn, torch.float64), rtol=1e-4, atol=1e-4)
+
+
+def test_a_hetero_conv_matches_pyg(on_vulkan):
+    def step(library, dtype):
+        torch.manual_seed(0)
+        convs = {key: library.SAGEConv(12, 10) for key in EDGE_TYPES}
+        layer, (x, given) = library.HeteroConv(convs).to(dtype), arguments("HGTConv", dtype)
+        out = torch.cat(list(layer(*given).values()))
+        grads = torch.autograd.grad(out.square().sum(), [x, *layer.parameters()])
+        return [each.float() for each in (out, *grads)]
+
+    ours = on_vulkan(step, opsdispatch.nn, torch.float32)
+    torch.testing.assert_close(ours, step(torch_geometric.nn, torch.float64), rtol=1e-4, atol=1e-4)
