@@ -102,8 +102,8 @@ def test_an_attention_model_takes_one_line(monkeypatch):
 
 
 def test_the_convs_of_both_suites_are_fused():
-    (layer, *_) = run_sweep("3-types", "10k-edges")
-    for measured, count in (run_model("mag-sage"), 14), (run_model("shop-sage"), 8), (layer, 3):
+    (layer, *_) = run_sweep("20-types", "10k-edges")
+    for measured, count in (run_model("mag-sage"), 14), (run_model("shop-sage"), 8), (layer, 20):
         assert f"; {count} of {count} convs fused" in measured.case.details
         assert next(row for row in measured.rows if row.name == OURS).kernels
 
