@@ -47,6 +47,39 @@ in no segment, and the core fills their rows of the output (see `Kernel.fills_le
     `out[j, h]`, in `sum_dtype`, is the dot product of part `h` of `left[left_index[j]]` and of
     `right[right_index[j]]` (`right[j]` if `right_index` is None).
 
+`typed_attention(outs, terms, ptr, index, order, type_ptr, seed, scale, slope, dropout)`
+    Attention for all edge types of a layer. `terms[g]` is `(query, key, value, vector, bias, edge,
+    type, first_source, first_edge, entries)`. Row `i` of `outs[g]` attends over the positions `j`
+    of segment `type_ptr[type] + i` of `ptr`, or none from `type_ptr[type + 1]` on; a term has at
+    most `entries` positions. For each of the H heads, a position has row `i` of `query` as `q`, row
+    `index[j] - first_source` of `key` and `value` as `k` and `v`, and row `order[j] - first_edge`
+    of `bias` and `edge` as `b` and `e`. Those two are given with the flags of their names, and are
+    otherwise 0; without both, `order` may be None. With the flag `keyless`, `key` is None and `k`
+    is `v`. One more flag names the score, where `leaky(x)` is `x if x > 0 else slope * x`:
+        `dot`       `scale * <q, k + e> + b`, and `e` is added to `v` too
+        `additive`  `leaky(q + k + b)`, with C = 1; never `keyless`, and with no `edge`
+        `gatv2`     `<vector, leaky(q + k + e)> + b`; always `keyless`; `vector` is None otherwise
+    The row is the sum of `softmax(scores)[j] * v`. With no positions, or all scores `-inf`, the
+    softmax is zeros. A NaN or an infinity spreads only to the rows that use it. `Problem` has C as
+    `k`, D as `n` and H as `heads`, none of which is 0, and no row count. `query`, `key` and `edge`
+    are `[rows, H * C]`, `value` and the output `[rows, H * D]`, `vector` is `[1, H, C]`, and `bias`
+    is `[rows, H]` in `sum_dtype`, as all scores and sums are. With the flag `shared`, all heads
+    read the same `value` of `[rows, D]`, and the output is `[H, rows, D]`. That goes with
+    `additive`, or with a `keyless` `dot` whose `query` is `[H, rows, D]` too, and has no `edge`.
+    With the flag `dropout`, `seed` holds one int64, and `0 < dropout <= 1`. A weight is multiplied
+    by `1 / (1 - dropout)` if the top 32 bits of SplitMix64's output number `j * H + h` from that
+    seed are at least `floor(dropout * 2**32)`, and otherwise by 0. The bits are the same on every
+    run. For a backend that leaves this out, the core composes it of the two primitives above.
+
+`typed_attention_gradients(grads, d_outs, terms, ptr, index, order, type_ptr, back_ptr, back_index,
+back_order, seed, scale, slope, dropout)`
+    Its first derivatives, with the same `Problem`. `grads[g]` is `(d_query, d_key, d_value,
+    d_vector, d_bias, d_edge)`, each like its tensor and None if that is. `d_value`, `d_bias` and
+    `d_edge` may be None anyhow. Segment `first_source + s` of `back_ptr` lists the positions that
+    read the term's source `s`, in rising order: entry `t` is position `back_order[t]`, of segment
+    `back_index[t]` of `ptr`. A row whose scores are all `-inf` adds zeros to every gradient. Rows
+    of `d_bias` and `d_edge` that no position reads are left as they are.
+
 `scan(out, x, ptr)`
     Both are `[batches, length, width]`, in floats or int64, and `ptr` cuts each batch's length. The
     flags name one of `SCAN_OPS`, and may add `exclusive` and `reverse`. On a device other than the
@@ -142,12 +175,16 @@ inverse_degree, counts, types, targets, sources, target_count)`
     Their shapes are alike within a group, and flags and rounding are as for `convert`.
     `Problem.segments` counts the terms. It adds up, casts or copies many small weights at once.
 
-No request binds these last eight, and a backend that lacks one is served by another.
+`grouped_transpose(outs, inputs, shapes)`
+    With `shapes[g] = (A, B, C)`, the elements of `inputs[g]` as `[A, B, C]` go to `outs[g]` as
+    `[B, A, C]`. `Problem.segments` counts the groups, and there are no other sizes.
+
+No request binds these last nine, and a backend that lacks one is served by another.
 
 A kernel gets these flags only if it lists them in `Kernel.extensions`:
 
-`index32`, for `segment_sum`, `typed_sum` and `gathered_dot`
-    The indices are int32. For any other kernel the core widens them.
+`index32`, for `segment_sum`, `typed_sum`, `gathered_dot` and both primitives of attention
+    The indices and orders are int32. For any other kernel the core widens them.
 
 `spare`, for `segment_matmul` and `segment_sum`
     The output has room for more rows than are used, and the rest may be left unwritten: leftover
@@ -207,6 +244,9 @@ PRIMITIVES = (
     "convert",
     "typed_sum",
     "grouped_add",
+    "typed_attention",
+    "typed_attention_gradients",
+    "grouped_transpose",
 )
 SCAN_OPS = ("sum", "prod", "max", "min", "logsumexp")
 FLOAT_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)

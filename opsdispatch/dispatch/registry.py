@@ -25,6 +25,8 @@ _STAND_INS = {
     "grouped_matmul": "segment_matmul",
     "grouped_outer": "segment_outer",
     "typed_sum": "segment_sum",
+    "typed_attention": "segment_sum",
+    "typed_attention_gradients": "segment_sum",
 }
 _FAILURES = (Exception, SystemExit)  # some libraries exit when their driver is missing
 _lock = threading.RLock()

@@ -1,7 +1,7 @@
 """Every primitive in plain torch: it runs anywhere, and in float64 it is the oracle."""
 
 from opsdispatch.plugin import API_VERSION, Backend, Device, Kernel, Run, hookimpl
-from opsdispatch.reference import delta, gather, graphs, plans, products, scans
+from opsdispatch.reference import attention, delta, gather, graphs, plans, products, scans
 
 _RUNS: list[Run] = [
     products.segment_matmul,
@@ -18,7 +18,17 @@ _RUNS: list[Run] = [
     graphs.group_pairs,
     products.convert,
     products.grouped_add,
+    products.grouped_transpose,
 ]
+_BUILDS = {
+    "scan": scans.build,
+    "linear_scan": scans.build,
+    "typed_sum": gather.build_typed_sum,
+    "check_edges": graphs.build_check_edges,
+    "chunk_states": delta.build_chunk_states,
+    "typed_attention": attention.build_forward,
+    "typed_attention_gradients": attention.build_gradients,
+}
 
 
 @hookimpl
@@ -29,12 +39,6 @@ def opsdispatch_backends() -> list[Backend]:
             api_version=API_VERSION,
             probe=lambda: [Device(name="any torch device")],
             kernels=[Kernel(op=run.__name__, name="torch", run=run, rank=0) for run in _RUNS]
-            + [
-                Kernel(op=op, name="torch", build=scans.build, rank=0)
-                for op in ("scan", "linear_scan")
-            ]
-            + [Kernel(op="typed_sum", name="torch", build=gather.build_typed_sum, rank=0)]
-            + [Kernel(op="check_edges", name="torch", build=graphs.build_check_edges, rank=0)]
-            + [Kernel(op="chunk_states", name="torch", build=delta.build_chunk_states, rank=0)],
+            + [Kernel(op=op, name="torch", build=build, rank=0) for op, build in _BUILDS.items()],
         )
     ]

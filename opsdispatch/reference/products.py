@@ -90,3 +90,10 @@ def grouped_add(
     for out, (first, *rest), scale in zip(outs, terms, scales, strict=True):
         total = sum(rest, widened(first))
         out.copy_(total if scale == 1 else widened(total) * scale)
+
+
+def grouped_transpose(
+    outs: Sequence[Tensor], inputs: Sequence[Tensor], shapes: Sequence[tuple[int, int, int]]
+) -> None:
+    for out, x, (a, b, c) in zip(outs, inputs, shapes, strict=True):
+        out.view(b, a, c).copy_(x.view(a, b, c).transpose(0, 1))
