@@ -70,7 +70,7 @@ class Buffer:
         """In bytes, from the start of the base."""
         self.is_operand = self.requires_grad = False
         self.is_cpu, self.is_cuda = device.type == "cpu", device.type == "cuda"
-        self._is_new = strides is None
+        self._is_dense = strides is None
         self.squeezed: Buffer | None = None
         """What this is with a dimension of one in front."""
         self.last_use: tuple[Any, ...] | None = None
@@ -104,14 +104,15 @@ class Buffer:
                 base._address = Address(self.recording.address_of(base), code, guards)
             else:
                 base._address = _NewAddress(0, code, guards, is_late=True)
-        address: Size = base._address + self._offset if self._offset else base._address
+        is_at_start = type(self._offset) is int and self._offset == 0  # a test of a size is a guard
+        address: Size = base._address if is_at_start else base._address + self._offset
         return address
 
     def has_address(self) -> bool:
         return self._address is not None
 
     def is_contiguous(self) -> bool:
-        if self._is_new:
+        if self._is_dense:
             return True
         dense = dense_strides(self.shape)
         if all(value_of(a) == value_of(b) for a, b in zip(self.strides, dense, strict=True)):
@@ -170,14 +171,22 @@ class Buffer:
         self._require_no_gradient()
         return self._view("[0]", self.shape[1:], self.strides[1:])
 
-    def __getitem__(self, part: slice) -> "Buffer":
-        """Only a fixed part of a vector that the program has made."""
-        if type(part) is not slice or not (self._is_new and self.dim() == 1) or self.requires_grad:
+    def __getitem__(self, part: int | slice) -> "Buffer":
+        """Only a fixed row, or a fixed run of rows, of a contiguous buffer."""
+        self._require_no_gradient()
+        if type(part) not in (int, slice) or not (self._is_dense or self.is_contiguous()):
             _refuse()
-        start, stop, step = part.indices(self.shape[0])
-        assert step == 1
-        view = self._view(f"[{start}:{stop}]", (stop - start,), (1,))
-        view._offset = start * self.element_size()
+        row, strides = self.shape[1:], dense_strides(self.shape)
+        if isinstance(part, slice):
+            start, stop, step = part.indices(self.shape[0])
+            assert step == 1
+            view = self._view(f"[{start}:{stop}]", (stop - start, *row), strides)
+        else:
+            start = range(self.shape[0])[part]
+            view = self._view(f"[{start}]", row, strides[1:])
+        if start:
+            view._offset = self._offset + start * self.element_size() * strides[0]
+        view._is_dense = True
         return view
 
     def overwritten(self) -> "Buffer":

@@ -3,6 +3,7 @@
 import sys
 
 from opsdispatch.ops import matmul, sparse
+from opsdispatch.ops.attention import edge_attention, edge_softmax
 from opsdispatch.ops.delta import gated_delta_scan
 from opsdispatch.ops.matmul import grouped_matmul, segment_matmul, typed_matmul
 from opsdispatch.ops.scan import linear_scan, scan
@@ -14,7 +15,9 @@ from opsdispatch.plans.segments import Segments
 __all__ = [
     "Edges",
     "Segments",
+    "edge_attention",
     "edge_dot",
+    "edge_softmax",
     "edge_sum",
     "gated_delta_scan",
     "grouped_matmul",

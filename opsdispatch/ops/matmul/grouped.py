@@ -13,7 +13,7 @@ from opsdispatch._compat.modes import is_old_batched
 from opsdispatch.core import arguments
 from opsdispatch.core.operator import Args, Needs, add_terms
 from opsdispatch.core.primitive import Primitive
-from opsdispatch.core.recording import compute, launch, show
+from opsdispatch.core.recording import compute, launch, on_tensors, show
 from opsdispatch.core.settings import precision_flags
 from opsdispatch.dispatch import Choice, select
 from opsdispatch.dispatch.registry import once_for_each_group
@@ -158,6 +158,31 @@ def _outer_of_each(inputs: Tensors, grads: Tensors, with_sums: bool, backend: st
         for left, right in zip(inputs, grads, strict=True)
     ]
     return [each[kind][0] for kind in range(1 + with_sums) for each in found]
+
+
+def multiply_into(
+    outs: Tensors, lefts: Tensors, rights: Tensors, is_transposed: bool, backend: str
+) -> None:
+    """For another primitive's body, whose operands and outputs lie as the kernel takes them."""
+    choice = _choose(backend, "grouped_matmul", lefts, rights, *["transposed"] * is_transposed)
+    if choice.run is once_for_each_group:
+        on_tensors(_copy_from, outs, _product_of_each, lefts, rights, None, backend)
+    elif sum(each.numel() for each in outs):
+        launch(show(choice), outs, lefts, rights, None)
+
+
+def outer_into(outs: Tensors, lefts: Tensors, rights: Tensors, backend: str) -> None:
+    """Likewise for the outer product."""
+    choice = _choose(backend, "grouped_outer", lefts, outs)
+    if choice.run is once_for_each_group:
+        on_tensors(_copy_from, outs, _outer_of_each, lefts, rights, False, backend)
+    elif sum(each.numel() for each in outs):
+        launch(show(choice), outs, None, lefts, rights)
+
+
+def _copy_from(outs: Tensors, function: Any, *args: Any) -> None:
+    for out, found in zip(outs, function(*args), strict=True):
+        out.copy_(found)
 
 
 def has_old_batched(operands: Args) -> bool:

@@ -89,11 +89,13 @@ def _checked_sum(
 _sum = Prepared("weighted_sum", _checked_sum)
 
 
-def widened_weight(function: str, weight: Tensor, inputs: Tensor, name: str) -> Tensor:
+def widened_weight(
+    function: str, weight: Tensor, inputs: Tensor, name: str, own_name: str = "weight"
+) -> Tensor:
     """The weights in the dtype that the sums are carried in."""
     wide = sum_dtype(inputs.dtype)
     from_autocast = weight.dtype == arguments.autocast_dtype(inputs)
     if weight.dtype != wide and not from_autocast:
-        arguments.require_like(function, "weight", weight, inputs, name)
-    arguments.require_beside(function, "weight", weight, inputs, name)
+        arguments.require_like(function, own_name, weight, inputs, name)
+    arguments.require_beside(function, own_name, weight, inputs, name)
     return weight.to(wide)
