@@ -3,6 +3,7 @@
 import functools
 
 from opsdispatch.backends.cpu.ops import (
+    attention,
     delta,
     gathered_dot,
     graphs,
@@ -30,12 +31,20 @@ _VECTOR_OPS = {
     "segment_sum": segment_sum.bind,
     "typed_sum": typed_sum.bind,
     "gathered_dot": gathered_dot.bind,
+    "typed_attention": attention.bind_forward,
+    "typed_attention_gradients": attention.bind_gradients,
     "scan": scan.bind_scan,
     "linear_scan": scan.bind_linear,
     "gated_delta_scan": delta.bind_scan,
     "chunk_states": delta.bind_chunk_states,
 }
-_GATHERS = ("segment_sum", "typed_sum", "gathered_dot")
+_GATHERS = (
+    "segment_sum",
+    "typed_sum",
+    "gathered_dot",
+    "typed_attention",
+    "typed_attention_gradients",
+)
 _LIBRARY_OPS: list[Run] = [
     library.segment_matmul,
     library.segment_outer,

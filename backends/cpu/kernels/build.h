@@ -45,6 +45,8 @@ PRAGMA(GCC target(TARGET))
 #endif
 #endif
 
+#include "attention/typed_attention.h"
+#include "attention/typed_attention_gradients.h"
 #include "delta/chunk_states.h"
 #include "delta/gated_delta_scan.h"
 #include "grouped_add.h"

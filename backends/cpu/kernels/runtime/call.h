@@ -8,19 +8,21 @@
 #include <string.h>
 
 /* The ops that are compiled for each instruction set, and how many arguments each takes. */
-#define VECTOR_OPS(OP)     \
-    OP(segment_matmul, 12) \
-    OP(segment_outer, 9)   \
-    OP(grouped_matmul, 3)  \
-    OP(grouped_outer, 2)   \
-    OP(segment_sum, 12)    \
-    OP(typed_sum, 11)      \
-    OP(grouped_add, 7)     \
-    OP(gathered_dot, 9)    \
-    OP(scan, 10)           \
-    OP(linear_scan, 11)    \
-    OP(chunk_states, 16)   \
-    OP(gated_delta_scan, 15)
+#define VECTOR_OPS(OP)       \
+    OP(segment_matmul, 12)   \
+    OP(segment_outer, 9)     \
+    OP(grouped_matmul, 3)    \
+    OP(grouped_outer, 2)     \
+    OP(segment_sum, 12)      \
+    OP(typed_sum, 11)        \
+    OP(grouped_add, 7)       \
+    OP(gathered_dot, 9)      \
+    OP(scan, 10)             \
+    OP(linear_scan, 11)      \
+    OP(chunk_states, 16)     \
+    OP(gated_delta_scan, 15) \
+    OP(typed_attention, 11)  \
+    OP(typed_attention_gradients, 15)
 
 /* Likewise for those that are compiled once. */
 #define SCALAR_OPS(OP)  \
