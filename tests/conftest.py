@@ -12,9 +12,13 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from opsdispatch import hookimpl, reference
 from opsdispatch.core import prepared
-from opsdispatch.dispatch import explanation
+from opsdispatch.dispatch import explanation, registry, selector
 from opsdispatch.plans import bounds
+from opsdispatch.plugin import API_VERSION, Backend, Device, Kernel
+from opsdispatch.reference.gather import gathered_dot, segment_sum
+from opsdispatch.reference.products import segment_matmul, segment_outer
 
 settings.register_profile(
     "seeded",
@@ -139,3 +143,39 @@ def run_python():
         return finished
 
     return run
+
+
+@pytest.fixture
+def plugin():
+    """Makes a plugin's source. Each kernel is given as the fields in which it is unusual."""
+
+    def make(name, *kernels, **fields):
+        usual = {"op": "segment_matmul", "name": "only", "run": segment_matmul}
+        declared = [Kernel(**usual | kernel) for kernel in kernels or [{}]]
+        fields = {"api_version": API_VERSION, "probe": lambda: [Device(name="chip")]} | fields
+        backend = Backend(name=name, kernels=declared, **fields)
+        return name, lambda: type("Plugin", (), {"opsdispatch_backends": hookimpl(lambda: backend)})
+
+    return make
+
+
+@pytest.fixture
+def install(monkeypatch):
+    """Replaces the installed backends with the reference and the given plugins."""
+
+    def replace(*sources):
+        replacement = registry.Registry([("reference", lambda: reference), *sources])
+        monkeypatch.setattr(registry, "_registry", replacement)
+        selector.forget_choices()
+        return replacement
+
+    yield replace
+    selector.forget_choices()
+
+
+@pytest.fixture
+def without_attention(plugin, install):
+    """The name of a backend that has only primitives of the first plugin API."""
+    runs = segment_matmul, segment_outer, segment_sum, gathered_dot
+    install(plugin("basic", *({"op": run.__name__, "run": run} for run in runs)))
+    return "basic"

@@ -19,6 +19,7 @@ _MESSAGE_HOOKS = tuple(
     for step in ("propagate", "message", "aggregate")
     for when in ("_pre", "")
 )
+_EDGE_HOOKS = "_edge_update_forward_pre_hooks", "_edge_update_forward_hooks"
 HGT_STEPS = "_cat", "_construct_src_node_feat"
 
 
@@ -30,6 +31,10 @@ class _Probe(MessagePassing):
     def __init__(self) -> None:
         super().__init__()
 
+    # edge_updater_type: (x: Tensor)
+    def edge_update(self, x_j: torch.Tensor) -> torch.Tensor:
+        return x_j
+
 
 _layer = _Probe()
 for _name in (*_MODULE_HOOKS, "_parameters", "_modules"):
@@ -40,6 +45,10 @@ _NO_MASKS = "RGCNConv takes no explanation masks, as in PyG"
 for _name in "_edge_mask", "_apply_sigmoid":
     find(f"torch_geometric.nn:MessagePassing.{_name}", _NO_MASKS, on=_layer)
 _HAS_MASKS = not any(USED[path] == _NO_MASKS for path in MISSING)
+_NO_GAT = "GATConv and GATv2Conv run PyG's code"
+for _name in (*_EDGE_HOOKS, "_orig_edge_updater", "_jinja_edge_updater"):
+    find(f"torch_geometric.nn:MessagePassing.{_name}", _NO_GAT, on=_layer)
+CAN_INSPECT_EDGES = not any(USED[path] == _NO_GAT for path in MISSING)
 for _name in HGT_STEPS:
     find(f"torch_geometric.nn:{HGTConv.__name__}.{_name}", _STOCK)
 _GLOBAL_HOOKS = [find(f"torch.nn.modules.module:_global{name}", _STOCK) for name in _MODULE_HOOKS]
@@ -87,6 +96,21 @@ def has_message_hooks(layer: Any) -> bool:
         or layer._aggregate_forward_pre_hooks
         or layer._aggregate_forward_hooks
     )
+
+
+def has_edge_hooks(layer: Any) -> bool:
+    """Whether `edge_updater` would run a hook."""
+    return bool(
+        not CAN_INSPECT_EDGES
+        or layer._edge_update_forward_pre_hooks
+        or layer._edge_update_forward_hooks
+    )
+
+
+def has_generated_updater(cls: Any) -> bool:
+    """As `is_generated`, for the class's `edge_updater`."""
+    generated = getattr(cls, "_jinja_edge_updater", False)
+    return cls.edge_updater is generated and generated is not cls._orig_edge_updater
 
 
 _module_hooks, _message_hooks = itemgetter(*_MODULE_HOOKS), itemgetter(*_MESSAGE_HOOKS)

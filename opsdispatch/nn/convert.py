@@ -9,22 +9,28 @@ from torch.nn import Module
 from torch_geometric.typing import Metadata
 
 from opsdispatch._compat.layers import generate_propagate, set_inspected_class
+from opsdispatch.nn.gat_conv import GATConv
+from opsdispatch.nn.gatv2_conv import GATv2Conv
 from opsdispatch.nn.gcn_conv import GCNConv
 from opsdispatch.nn.gin_conv import GINConv
 from opsdispatch.nn.graph_conv import GraphConv
+from opsdispatch.nn.han_conv import HANConv
 from opsdispatch.nn.hetero_conv import HeteroConv
 from opsdispatch.nn.hetero_dict_linear import HeteroDictLinear
 from opsdispatch.nn.hetero_graph import fuse_graph, restore_graph
 from opsdispatch.nn.hetero_linear import HeteroLinear
 from opsdispatch.nn.hgt_conv import HGTConv
+from opsdispatch.nn.rgat_conv import RGATConv
 from opsdispatch.nn.rgcn_conv import FastRGCNConv, RGCNConv
 from opsdispatch.nn.sage_conv import SAGEConv
+from opsdispatch.nn.transformer_conv import TransformerConv
 from opsdispatch.plans.bounds import depth_of_user
 
 REPLACEMENTS = {
     getattr(torch_geometric.nn, ours.__name__): ours
     for ours in (
         *(SAGEConv, GraphConv, GCNConv, GINConv, HeteroConv),
+        *(GATConv, GATv2Conv, TransformerConv, HANConv, RGATConv),
         *(HeteroLinear, HeteroDictLinear, RGCNConv, FastRGCNConv, HGTConv),
     )
 }

@@ -33,11 +33,13 @@ def _steps(pyg_class: Any, *more: str) -> tuple[tuple[str, Any], ...]:
     return tuple((name, _stock(pyg_class, name)) for name in names)
 
 
+_UPDATE_EDGES = "GATConv", "GATv2Conv"
 STOCK_FORWARDS = {
     cls: _stock(cls, "forward")
     for cls in (
         *(torch.nn.Linear, pyg.Linear, pyg.SumAggregation, pyg.MeanAggregation),
         *(pyg.SAGEConv, pyg.GraphConv, pyg.GCNConv, pyg.GINConv, pyg.HeteroConv),
+        *(pyg.GATConv, pyg.GATv2Conv, pyg.TransformerConv, pyg.HANConv, pyg.RGATConv),
     )
 }
 _STOCK_STEPS = {
@@ -45,6 +47,8 @@ _STOCK_STEPS = {
         name: _steps(getattr(pyg, name))
         for name in ("RGCNConv", "FastRGCNConv", "SAGEConv", "GCNConv", "GINConv")
     },
+    **{name: _steps(getattr(pyg, name)) for name in ("TransformerConv", "HANConv", "RGATConv")},
+    **{name: _steps(getattr(pyg, name), "edge_update") for name in _UPDATE_EDGES},
     "GraphConv": _steps(pyg.GraphConv, "message_and_aggregate"),
     "HGTConv": _steps(pyg.HGTConv, *layers.HGT_STEPS),
 }
@@ -109,7 +113,19 @@ def why_propagated(
         return f"its node_dim is {layer.node_dim}"
     if layers.has_message_hooks(layer):
         return "it has a message, aggregate or propagate hook" if layers.CAN_INSPECT else _BLIND
+    if pyg_class.__name__ in _UPDATE_EDGES and (reason := _why_edges_updated(layer)):
+        return reason
     return why_overridden(layer, pyg_class)
+
+
+def _why_edges_updated(layer: Any) -> str:
+    if layers.has_edge_hooks(layer):
+        return "it has an edge_update hook" if layers.CAN_INSPECT_EDGES else _BLIND
+    cls = type(layer)
+    is_stock = cls.edge_updater is MessagePassing.edge_updater or layers.has_generated_updater(cls)
+    if is_stock and "edge_updater" not in layer.__dict__:
+        return ""
+    return "its edge_updater has been overridden"
 
 
 def why_overridden(layer: Any, pyg_class: Any) -> str:

@@ -67,7 +67,7 @@ def _read(conv: Any, x: Any, edge_index: Any, edge_weight: Any = None) -> Term |
     edge_index, weights = _normalised(conv, term)
     if conv.cached:
         setattr(conv, GCN_CACHE, (edge_index, weights.to(x.dtype)))
-    return term._replace(edge_index=edge_index, edge_weight=weights)
+    return term._replace(edge_index=edge_index, edge_weight=weights, given_index=term.edge_index)
 
 
 def _normalised(conv: Any, term: Term) -> tuple[Tensor, Tensor]:

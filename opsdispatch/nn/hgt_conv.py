@@ -13,16 +13,16 @@ from torch_geometric.typing import Adj, EdgeType, Metadata, NodeType
 from opsdispatch.core.arguments import autocast, autocast_dtype
 from opsdispatch.core.reach import tied_for_ddp
 from opsdispatch.dispatch import layer_log, requested_backend
-from opsdispatch.nn import fast_path
+from opsdispatch.nn import fast_path, source_pairs
 from opsdispatch.nn.hetero_dict_linear import HeteroDictLinear
 from opsdispatch.nn.hetero_linear import HeteroLinear
 from opsdispatch.nn.relational import multiply_parts
-from opsdispatch.ops.sparse.products import gathered_dot, weighted_sum
+from opsdispatch.ops.sparse.products import weighted_sum
 from opsdispatch.plans.checks import on_device
 from opsdispatch.plans.graph import GraphPlan, find_plan
 from opsdispatch.plans.pairs import Graph
-from opsdispatch.plans.pattern import CsrPattern
 from opsdispatch.plugin import sum_dtype
+from opsdispatch.reference.attention import Form, Operands
 
 _PygConv = torch_geometric.nn.HGTConv
 
@@ -132,8 +132,7 @@ class HGTConv(torch_geometric.nn.HGTConv):
         priors = torch.cat([self.p_rel["__".join(edge_type)] for edge_type in edge_types])
         key_weight = key_weight * (priors / math.sqrt(key_weight.shape[2]))[:, :, None, None]
 
-        # The plan is of the reversed graph, so its targets are the nodes that send.
-        senders, edges = plan.targets_to_pairs(), plan.pairs_to_sources()
+        senders = plan.targets_to_pairs()
         cast, by_head = autocast_dtype(kqv), plan.by_type_and_part(heads)
 
         def by_pair(rows: Tensor, weight: Tensor) -> Tensor:
@@ -141,10 +140,8 @@ class HGTConv(torch_geometric.nn.HGTConv):
             return multiply_parts(own, autocast(weight, cast), *by_head, backend)
 
         keys, values = by_pair(keys, key_weight), by_pair(values, value_weight)
-        scores = gathered_dot(queries.to(keys.dtype), keys, heads, edges, backend)
-        if plan.may_leave_out():  # or they would count towards the first node's peak
-            scores = plan.fill_left_out(scores, torch.finfo(scores.dtype).min)
-        return weighted_sum(values, _softmax(scores, edges, backend), edges, backend)
+        term = Operands(queries.to(keys.dtype), keys, values)
+        return source_pairs.attend(plan, Form("dot", heads), term, backend)
 
     def _by_type(self, linear: HeteroLinear, edge_types: list[EdgeType]) -> Tensor:
         """The weights of these edge types, as `[types, heads, depth, depth]`."""
@@ -176,18 +173,3 @@ def _plan(
     graph = Graph(len(edge_index_dict), nodes, nodes, tuple(spans), True, sum_dtype(kqv.dtype))
     edge_indices = [fast_path.unwrapped(each) for each in edge_index_dict.values()]
     return find_plan("HGTConv", edge_indices, None, graph, with_transpose=True)
-
-
-def _softmax(scores: Tensor, edges: CsrPattern, backend: str) -> Tensor:
-    """Over the edges of each target. Both sums go through the dispatcher, for the same bits."""
-    targets, count = edges.owners(0), edges.ptr.shape[0] - 1
-    peaks = scores.new_full((count, scores.shape[1]), -math.inf)
-    peaks = peaks.scatter_reduce(
-        0, targets.long()[:, None].expand_as(scores), scores.detach(), "amax"
-    )
-    powers = (scores - peaks.index_select(0, targets)).exp()
-    arange = torch.arange(targets.shape[0] + 1, device=targets.device)
-    totals = weighted_sum(powers, None, CsrPattern(edges.ptr, None, None, arange, targets), backend)
-    return powers / weighted_sum(
-        totals, None, CsrPattern(arange, targets, None, edges.ptr), backend
-    )

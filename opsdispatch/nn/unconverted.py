@@ -9,7 +9,7 @@ from torch.nn import Module
 from opsdispatch.dispatch import layer_log
 from opsdispatch.nn.convert import REPLACEMENTS, is_ours
 
-_GRAPH_LAYERS = pyg.MessagePassing, pyg.HANConv, pyg.HeteroLinear, pyg.HeteroDictLinear
+_GRAPH_LAYERS = pyg.MessagePassing, pyg.HeteroLinear, pyg.HeteroDictLinear
 
 
 def why_not_converted(layer: Module) -> str:

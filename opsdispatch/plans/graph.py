@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, cast
 
 import torch
@@ -52,9 +52,14 @@ class GraphPlan:
         """Under CUDA graph capture, the true numbers of pairs and edges; `pairs` has spare room."""
         self._csc = csc
         self.first_pairs: list[int] | None = None
-        self._all_targets: Tensor | None = None
-        self._parts: dict[int, tuple[Tensor, Tensor]] = {}
-        self._blocks: dict[int, list[GraphPlan]] = {}
+        self._views: dict[Hashable, Any] = {}
+
+    def view(self, name: Hashable, build: Callable[[], Any]) -> Any:
+        """`build()`, which is kept with the plan."""
+        if name not in self._views:
+            with fit_for_training():
+                self._views[name] = build()
+        return self._views[name]
 
     def by_source(self, with_places: bool = True) -> Csr:
         """The transposed view. Its columns are pairs, and its values their inverse degrees.
@@ -76,10 +81,26 @@ class GraphPlan:
 
     def all_targets(self) -> Tensor:
         """The offsets of one segment that has every target."""
-        if self._all_targets is None:
-            with fit_for_training():
-                self._all_targets = one_segment(self.targets, self.pairs.type_ptr)
-        return self._all_targets
+        ptr: Tensor = self.view("targets", lambda: one_segment(self.targets, self.pairs.type_ptr))
+        return ptr
+
+    def edges_as_rows(self) -> tuple[Tensor, Tensor, Tensor]:
+        """`edge_type_ptr`, the offsets that give each edge a segment, and each edge's place."""
+
+        def build() -> tuple[Tensor, ...]:
+            edges = self.pairs.edge_pair
+            places = torch.arange(edges.shape[0], dtype=edges.dtype, device=edges.device)
+            each = torch.arange(edges.shape[0] + 1, device=edges.device)
+            return self.edge_type_ptr(), each, places
+
+        found: tuple[Tensor, Tensor, Tensor] = self.view("edges as rows", build)
+        return found
+
+    def edge_type_ptr(self) -> Tensor:
+        """The offsets that cut the sorted edges by type."""
+        pairs = self.pairs
+        ptr: Tensor = self.view("by type", lambda: pairs.pair_ptr.index_select(0, pairs.type_ptr))
+        return ptr
 
     def pairs_to_sources(self) -> CsrPattern:
         csc, pairs = self.by_source(), self.pairs
@@ -99,13 +120,16 @@ class GraphPlan:
 
     def by_type_and_part(self, parts: int) -> tuple[Tensor, Tensor]:
         """The offsets and order for the pairs' rows cut into parts, each of its own type."""
-        if parts not in self._parts:
-            with fit_for_training():
-                types = self.pair_types()
-                keys = types[:, None] * parts + torch.arange(parts, device=types.device)
-                count = (self.pairs.type_ptr.shape[0] - 1) * parts
-                self._parts[parts] = group_by_key(keys.flatten(), count, "layer:edge_type")
-        return self._parts[parts]
+
+        def build() -> tuple[Tensor, Tensor]:
+            types = self.pair_types()
+            keys = types[:, None] * parts + torch.arange(parts, device=types.device)
+            count = (self.pairs.type_ptr.shape[0] - 1) * parts
+            ptr, order = group_by_key(keys.flatten(), count, "layer:edge_type")
+            return ptr, order
+
+        found: tuple[Tensor, Tensor] = self.view(("parts", parts), build)
+        return found
 
     def has_values(self) -> bool:
         """Whether the host knows the number of pairs, and may read the tensors."""
@@ -132,10 +156,8 @@ class GraphPlan:
     def in_blocks(self, most: int) -> list["GraphPlan"]:
         """Plans of at most so many pairs each, which together have all the edges."""
         length = 1 << most.bit_length() - 1  # so that layers of other widths may share them
-        if length not in self._blocks:
-            with fit_for_training():
-                self._blocks[length] = list(self._cut(length))
-        return self._blocks[length]
+        blocks: list[GraphPlan] = self.view(("blocks", length), lambda: list(self._cut(length)))
+        return blocks
 
     def _cut(self, length: int) -> Iterator["GraphPlan"]:
         whole, count = self.pairs, self.pairs.pair_target.shape[0]
@@ -165,17 +187,19 @@ def find_plan(
     edge_type: Tensor | None,
     graph: Graph,
     with_transpose: bool,
+    owners: list[Tensor] | None = None,
 ) -> GraphPlan:
     """The plan of a graph, reused if the graph is as it was.
 
     Without `edge_type`, each edge index is one type. On a GPU this waits for the device once,
     unless a CUDA graph is being captured. `with_transpose` says that `by_source` will be needed.
     `layer` names the caller in errors, and further lines of it may name the edge indices.
+    The plan is kept for as long as `owners` live, which are the edge tensors by default.
     """
     bounds.begin_call()
     tensors = edge_indices if edge_type is None else [*edge_indices, edge_type]
     if has_values(tensors[0]) and all(map(is_plain, tensors)):
-        return current_plan(layer, edge_indices, edge_type, graph)
+        return current_plan(layer, edge_indices, edge_type, graph, owners)
     # The compiler merges equal operators, and would then lose the sizes that the second one made.
     # It leaves `empty` alone.
     token = torch.empty(0, device="cpu")
@@ -187,7 +211,11 @@ def find_plan(
 
 
 def current_plan(
-    layer: str, edge_indices: list[Tensor], edge_type: Tensor | None, graph: Graph
+    layer: str,
+    edge_indices: list[Tensor],
+    edge_type: Tensor | None,
+    graph: Graph,
+    owners: list[Tensor] | None = None,
 ) -> GraphPlan:
     """`find_plan`, for tensors that have values."""
     tensors = edge_indices if edge_type is None else [*edge_indices, edge_type]
@@ -197,7 +225,7 @@ def current_plan(
         counts = summary[-2:]
         return GraphPlan(edges.with_room(counts, graph.targets), graph.sources, counts)
     bounds.prepare_for_capture(tensors[0])
-    key = graph, *[each.shape[1] for each in edge_indices]
+    tensors, key = owners or tensors, (graph, *[each.shape[1] for each in edge_indices])
     if kept := cast(tuple[Copy, GraphPlan] | None, cache.find(tensors, key)):
         if not has_changed(kept[0], edge_indices, edge_type, graph):
             return kept[1]

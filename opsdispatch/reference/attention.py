@@ -142,7 +142,9 @@ class Attention:
         pattern, form, own, given = self._pattern, self._form, self._own, self._given
         d_out = widened(_flat(d_out.transpose(0, 1)) if form.is_shared else d_out)
         d_weights = self._dot(d_out, own.value, own.edge if form.score == "dot" else None)
-        d_bias = d_scores = _through_softmax(pattern, self.weights, self._drop(d_weights))
+        d_scores = _through_softmax(pattern, self.weights, self._drop(d_weights))
+        d_bias: Any = d_scores
+        d_edge: Any
         d_value, d_vector, d_edge = pattern.gather("source", self.dropped, d_out), None, None
         if form.score == "dot":
             scaled = form.scale * d_scores
@@ -166,7 +168,7 @@ class Attention:
             d_query = self._as_output(d_query) if form.score == "dot" else d_query
         d_bias = None if own.bias is None else pattern.add("edge", d_bias)
         d_edge = None if own.edge is None else pattern.add("edge", d_edge)
-        found = zip(given, (d_query, d_key, d_value, d_vector, d_bias, d_edge), strict=True)
+        found: Any = zip(given, (d_query, d_key, d_value, d_vector, d_bias, d_edge), strict=True)
         return Operands(*[None if x is None else d.to(x.dtype) for x, d in found])
 
     def tangent(self, tangents: Operands) -> Tensor:
@@ -185,7 +187,8 @@ class Attention:
 
     def _widened(self, given: Operands) -> Operands:
         """With a key, and with `bias` and `edge` by position."""
-        query, key, value, vector, bias, edge = [x if x is None else widened(x) for x in given]
+        wide = [x if x is None else widened(x) for x in given]
+        query, key, value, vector, bias, edge = Operands(*wide)
         if self._form.is_shared:
             value = value.repeat(1, self._form.heads)
             query = _flat(query.transpose(0, 1)) if self._form.score == "dot" else query

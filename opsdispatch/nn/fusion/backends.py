@@ -5,6 +5,7 @@ import torch
 from opsdispatch.dispatch import BackendError, Choice, select, selector
 from opsdispatch.dispatch.registry import once_for_each_group
 from opsdispatch.dispatch.request import AUTO, UnknownBackendError
+from opsdispatch.plugin import sum_dtype
 
 _reasons = selector.Memo()
 
@@ -19,12 +20,23 @@ def why_no_kernels(
     return str(reason)
 
 
-# A compiler cannot follow the selector. This marks the function in place.
+def why_no_attention(
+    request: str, device: torch.device, dtype: torch.dtype, k: int, n: int, heads: int
+) -> str:
+    """Likewise. Any derivative but the first needs the composed form, and so its primitives."""
+    key = request or selector.default_request(), device, dtype, k, n, heads
+    if (reason := _reasons.get(key)) is None:
+        _reasons.keep(key, reason := _find_reason(*key))
+    return str(reason)
+
+
+# A compiler cannot follow the selector. This marks the functions in place.
 torch.compiler.assume_constant_result(why_no_kernels)
+torch.compiler.assume_constant_result(why_no_attention)
 
 
 def _find_reason(
-    request: str, device: torch.device, dtype: torch.dtype, k: int, n: int | None
+    request: str, device: torch.device, dtype: torch.dtype, k: int, n: int | None, heads: int = 0
 ) -> str:
     like = torch.empty(0, dtype=dtype, device=device)
 
@@ -41,6 +53,10 @@ def _find_reason(
             choose("grouped_matmul", "segment_matmul", k, n, "transposed")
             choose("grouped_matmul", "segment_matmul", n, k)
             choose("grouped_outer", "segment_outer", n, k)
+            if heads:
+                wide = like.to(sum_dtype(dtype))
+                for op, flags in ("segment_sum", ("index", "weight")), ("gathered_dot", ("index",)):
+                    select(request, op, wide, 0, n, 0, 1, flags, heads)
     except UnknownBackendError:
         raise
     except BackendError:

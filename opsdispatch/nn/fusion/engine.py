@@ -8,11 +8,13 @@ from torch import Tensor
 
 from opsdispatch._compat import modes
 from opsdispatch.dispatch import requested_backend
-from opsdispatch.nn.fusion import program, tuning
-from opsdispatch.nn.fusion.program import MULTIPLY_FIRST, SUM_FIRST, SUM_ONLY
+from opsdispatch.nn.fusion import orders, program
+from opsdispatch.nn.fusion.attention import Method
+from opsdispatch.nn.fusion.matrices import WEIGHTINGS, ForAttention, Matrices, Numbers
+from opsdispatch.nn.fusion.program import ATTEND, MULTIPLY_FIRST
 from opsdispatch.nn.fusion.term import Term
 from opsdispatch.nn.fusion.turns import cut_into_turns
-from opsdispatch.ops import edge_sum
+from opsdispatch.ops.attention.typed import draw_seed
 from opsdispatch.plans.graph import GraphPlan, find_plan
 from opsdispatch.plans.pairs import Graph
 from opsdispatch.plugin import sum_dtype
@@ -22,7 +24,8 @@ class Output(NamedTuple):
     """`scale` times the sum of terms that have the same targets."""
 
     terms: Sequence[Term]
-    scale: float
+    scale: float | None
+    """None leaves a single term's messages as they are, with a row for each pair."""
 
 
 def kind_of(term: Term) -> tuple[Any, ...]:
@@ -33,70 +36,100 @@ def kind_of(term: Term) -> tuple[Any, ...]:
 
 def run_outputs(label: str, outputs: Sequence[Output]) -> list[Tensor]:
     """`label` has a line for the layer, and one for each term, which errors name them by."""
-    terms = [term for output in outputs for term in output.terms]
-    dtypes = kind_of(terms[0])[1:]
-    # Each edge type has its own range of sources and of targets, so any of them can run alone.
-    spans: list[int] = []
-    sources = targets = 0
-    for term in terms:
-        count = term.source.shape[0]
-        spans += sources, count, targets, term.targets
-        sources, targets = sources + count, targets + term.targets
-    graph = Graph(len(terms), sources, targets, tuple(spans), False, sum_dtype(dtypes[0]))
-    has_grad = torch.is_grad_enabled()
-    # Under `vmap`, a tensor does not say that it needs a gradient.
-    goes_back = has_grad and (modes.is_traced() or any(t.source.requires_grad for t in terms))
-    plan = find_plan(label, [term.edge_index for term in terms], None, graph, goes_back)
+    layer = PlannedLayer(label, [term for output in outputs for term in output.terms])
+    return [layer.plan.spoil_if_faulty(out) for out in layer.run(outputs)]
 
-    edges = [term.edge_index.shape[1] for term in terms]
-    if is_counted := plan.has_values():
-        pairs = plan.pair_counts()
-        orders = [_cheaper_order(*each, has_grad) for each in zip(terms, pairs, edges, strict=True)]
-    else:
-        pairs = [min(n, term.targets) for term, n in zip(terms, edges, strict=True)]
-        orders = [_order_by_widths(term, has_grad) for term in terms]
-    goes_back = goes_back or (has_grad and MULTIPLY_FIRST in orders)
-    weightings = [term.is_mean + 2 * (term.edge_weight is not None) - 1 for term in terms]
-    shared = _shared_operands(plan, terms, weightings, goes_back)
-    if has_grad and MULTIPLY_FIRST in orders:
+
+class PlannedLayer:
+    """The plan of some terms, and how each is to be computed.
+
+    A row is a term, its order, its weighting or `Method`, its `Numbers` and its first edge.
+    """
+
+    def __init__(self, label: str, terms: list[Term]) -> None:
+        dtypes = kind_of(terms[0])[1:]
+        # Each edge type has its own range of sources and of targets, so any of them can run alone.
+        spans: list[int] = []
+        sources = targets = 0
+        for term in terms:
+            count = term.source.shape[0]
+            spans += sources, count, targets, term.targets
+            sources, targets = sources + count, targets + term.targets
+        graph = Graph(len(terms), sources, targets, tuple(spans), False, sum_dtype(dtypes[0]))
+        has_grad = torch.is_grad_enabled()
+        attends = any(term.attention is not None for term in terms)
+        # Under `vmap`, a tensor does not say that it needs a gradient.
+        goes_back = has_grad and (
+            attends or modes.is_traced() or any(t.source.requires_grad for t in terms)
+        )
+        indices = [term.edge_index for term in terms]
+        owners = [
+            term.edge_index if term.given_index is None else term.given_index for term in terms
+        ]
+        self.plan = plan = find_plan(label, indices, None, graph, goes_back, owners)
+
+        edges = [each.shape[1] for each in indices]
+        self._is_counted = is_counted = plan.has_values()
+        if is_counted:
+            pairs = plan.pair_counts()
+        else:
+            pairs = [min(n, term.targets) for term, n in zip(terms, edges, strict=True)]
+        leaves_out = attends and (not is_counted or plan.pairs.edge_order.shape[0] != sum(edges))
+        self._rows: list[Any] = []
+        first_edge = 0
         for i, term in enumerate(terms):
-            if orders[i] == MULTIPLY_FIRST and not term.multiplies_first:
-                terms[i] = _with_used_sources(term, plan.by_source(False).ptr, spans[4 * i])
+            how: Any
+            if term.attention is None:
+                how = term.is_mean + 2 * (term.edge_weight is not None) - 1
+                if is_counted:
+                    order = orders.cheaper_order(term, pairs[i], edges[i], has_grad)
+                else:
+                    order = orders.order_by_widths(term, has_grad)
+            elif is_counted:
+                order, how = ATTEND, orders.cheaper_method(term, pairs[i], edges[i], leaves_out)
+            else:
+                order, how = ATTEND, orders.plain_method(term)
+            goes_back = goes_back or (has_grad and order == MULTIPLY_FIRST)
+            numbers = i, spans[4 * i], spans[4 * i + 2], pairs[i], edges[i]
+            self._rows.append((term, order, how, numbers, first_edge))
+            first_edge += edges[i]
 
-    rows = [
-        (term, orders[i], weightings[i], (i, spans[4 * i], spans[4 * i + 2], pairs[i], edges[i]))
-        for i, term in enumerate(terms)
-    ]
-    turns = [slice(None)]
-    if is_counted:
-        turns = cut_into_turns(rows, sum([each.terms[0].targets for each in outputs]), has_grad)
-    outs = _run_in_turns((requested_backend(None), dtypes), shared, outputs, rows, turns)
-    return outs if is_counted else [plan.spoil_if_faulty(out) for out in outs]
+        weightings = [how for _, order, how, _, _ in self._rows if order != ATTEND]
+        self._shared = _shared_operands(plan, terms, weightings, goes_back, attends)
+        if attends:
+            methods = [how for _, order, how, _, _ in self._rows if order == ATTEND]
+            self._shared += _for_attention(plan, methods, goes_back)
+        for i, (term, order, *rest) in enumerate(self._rows):
+            if has_grad and order == MULTIPLY_FIRST and not term.multiplies_first:
+                term = _with_used_sources(term, plan.by_source(False).ptr, spans[4 * i])
+                self._rows[i] = term, order, *rest
+        self._options = requested_backend(None), dtypes, attends
 
+    def run(self, outputs: Sequence[Output]) -> list[Tensor]:
+        """Their terms are the layer's, in order."""
+        rows, turns = self._rows, [slice(None)]
+        if self._is_counted:
+            results = sum([each.terms[0].targets for each in outputs])
+            turns = cut_into_turns(rows, results, torch.is_grad_enabled())
+        owners = [place for place, output in enumerate(outputs) for _ in output.terms]
+        features = _Features(self._options[1][0])
+        outs: dict[int, Tensor] = {}
+        for turn in turns:
+            by_owner: dict[int, list[Any]] = {}
+            for owner, row in zip(owners[turn], rows[turn], strict=True):
+                by_owner.setdefault(owner, []).append(row)
+            parts = [_part(own, outputs[owner].scale, features) for owner, own in by_owner.items()]
+            found = program.convolve.with_a_node_each(self._options, self._shared, parts)
+            for owner, out in zip(by_owner, found, strict=True):
+                outs[owner] = outs[owner].add_(out) if owner in outs else out
+        return list(outs.values())
 
-def _order_by_widths(term: Term, has_grad: bool) -> int:
-    if term.weight is None:
-        return SUM_ONLY
-    n, k = term.weight.shape
-    may_multiply = term.multiplies_first or not has_grad
-    return MULTIPLY_FIRST if may_multiply and k >= tuning.NARROWING * n else SUM_FIRST
-
-
-def _cheaper_order(term: Term, pairs: int, edges: int, has_grad: bool) -> int:
-    if term.weight is None:
-        return SUM_ONLY
-    (n, k), source = term.weight.shape, term.source
-    sources, device = source.shape[0], "cpu" if source.is_cpu else "gpu"
-    keeps_copy = has_grad and not term.multiplies_first  # in place of a row for each target
-    if (n >= k and sources >= pairs) or (keeps_copy and sources > 2 * term.targets):
-        return SUM_FIRST
-    goes_back, gather = has_grad and source.requires_grad, tuning.GATHER_COST[device]
-    product = (1 + has_grad + goes_back) * k * n
-    summing = (1 + goes_back) * edges * gather * k + pairs * product
-    copying = keeps_copy * (1 + goes_back) * gather * k
-    saving = summing - (1 + has_grad) * edges * gather * n - sources * (product + copying)
-    is_worth_it = saving > tuning.LEAST_SAVING[device] and 3 * saving > summing
-    return MULTIPLY_FIRST if is_worth_it else SUM_FIRST
+    def into_targets(self, places: Sequence[int], messages: list[Tensor]) -> Tensor:
+        """The sum of those terms' messages, which have a row for each pair."""
+        matrices = Matrices(iter(self._shared), self._options[0], False)
+        terms = [(0, Numbers(*self._rows[place][3])) for place in places]
+        (out,) = matrices.into_targets(terms, messages, [None], [self._rows[places[0]][0].targets])
+        return self.plan.spoil_if_faulty(out)
 
 
 def _with_used_sources(term: Term, ptr: Tensor, first: int) -> Term:
@@ -109,18 +142,18 @@ def _with_used_sources(term: Term, ptr: Tensor, first: int) -> Term:
 
 
 def _shared_operands(
-    plan: GraphPlan, terms: Sequence[Term], weightings: list[int], goes_back: bool
+    plan: GraphPlan, terms: Sequence[Term], weightings: list[int], goes_back: bool, attends: bool
 ) -> list[Any]:
     """The weightings are the mean's shares, the caller's weights, and their product."""
-    pairs = plan.pairs
-    csc = plan.by_source(with_places=max(weightings) > 0) if goes_back else None
+    pairs, is_weighted = plan.pairs, 1 in weightings or 2 in weightings
+    csc = plan.by_source(with_places=is_weighted or attends) if goes_back else None
     operands = [pairs.type_ptr, pairs.target_ptr, pairs.target_pairs, pairs.unit_ptr]
     operands += [pairs.pair_target, pairs.pair_ptr, pairs.edge_source]
     back: list[Any] = [None, None] if csc is None else [csc.ptr, csc.index]
-    columns: list[Any] = [None] * (2 * program.WEIGHTINGS)
+    columns: list[Any] = [None] * (2 * WEIGHTINGS)
     if 0 in weightings:
         columns[:2] = pairs.inverse_degree, None if csc is None else csc.values
-    if max(weightings) > 0:
+    if is_weighted:
         given = _edge_weights(terms, pairs.inverse_degree).index_select(0, pairs.edge_order)
         for kind in 1, 2:
             if kind in weightings:
@@ -128,6 +161,16 @@ def _shared_operands(
                 columns[2 * kind] = column
                 columns[2 * kind + 1] = None if csc is None else column.index_select(0, csc.order)
     return operands + back + columns
+
+
+def _for_attention(plan: GraphPlan, methods: Sequence[Method], goes_back: bool) -> ForAttention:
+    pairs = plan.pairs
+    drops = any(each.form.dropout for each in methods)
+    seed = draw_seed(pairs.type_ptr.device) if drops else None
+    common = seed, pairs.edge_order, plan.by_source().order if goes_back else None
+    if not any(each.copies_sources for each in methods):
+        return ForAttention(*common)
+    return ForAttention(*common, *plan.edges_as_rows(), pairs.edge_pair)
 
 
 def _edge_weights(terms: Sequence[Term], like: Tensor) -> Tensor:
@@ -168,56 +211,21 @@ def _place_among(tensors: list[Tensor], x: Tensor) -> int:
     return len(tensors) - 1
 
 
-def _part(rows: Sequence[Any], scale: float, features: _Features) -> tuple[Any, list[Any]]:
+def _part(rows: Sequence[Any], scale: float | None, features: _Features) -> tuple[Any, list[Any]]:
     """One output's `program.Layout`, as a plain tuple, and its operands."""
     xs: list[Tensor] = []
     operands: list[Any] = []
     target, layouts = None, []
-    for term, order, weighting, numbers in rows:
-        if term.root is not None and target is None:
+    for term, order, how, numbers, first_edge in rows:
+        if target is None and term.reads_target():
             target = _place_among(xs, term.target)
         has = term.root is not None, term.bias is not None
-        layouts.append((_place_among(xs, term.source), order, weighting, *has))
+        layouts.append((_place_among(xs, term.source), order, how, *has))
         operands += term.weight, term.root, term.bias, *numbers
+        if order == ATTEND:
+            *parameters, edge_attr, mask = term.attention.tensors
+            edge_attr = None if edge_attr is None else features.ready(edge_attr)
+            operands += first_edge, *parameters, edge_attr, mask
     heights = [x.shape[0] for x in xs]
     operands = [*[features.ready(x) for x in xs], *heights, rows[0][0].targets, *operands]
     return (len(xs), target, scale, tuple(layouts)), operands
-
-
-def _run_in_turns(
-    options: Any, shared: list[Any], outputs: Sequence[Output], rows: Any, turns: list[slice]
-) -> list[Tensor]:
-    owners = [place for place, output in enumerate(outputs) for _ in output.terms]
-    features = _Features(options[1][0])
-    outs: dict[int, Tensor] = {}
-    for turn in turns:
-        by_owner: dict[int, list[Any]] = {}
-        for owner, row in zip(owners[turn], rows[turn], strict=True):
-            by_owner.setdefault(owner, []).append(row)
-        parts = [_part(own, outputs[owner].scale, features) for owner, own in by_owner.items()]
-        found = program.convolve.with_a_node_each(options, shared, parts)
-        for owner, out in zip(by_owner, found, strict=True):
-            outs[owner] = outs[owner].add_(out) if owner in outs else out
-    return list(outs.values())
-
-
-def has_learnable_edges(term: Term) -> bool:
-    """Whether the edges' weights may need a derivative, which the program does not have."""
-    weight = term.edge_weight
-    if weight is None:
-        return False
-    is_needed = weight.requires_grad and torch.is_grad_enabled()
-    return is_needed or modes.is_transforming() or modes.in_forward_mode()
-
-
-def run_alone(term: Term) -> Tensor:
-    """One term on `edge_sum`."""
-    linear, x, weight = torch.nn.functional.linear, term.source, term.weight
-    if weight is not None and term.multiplies_first:
-        x, weight = linear(x, weight), None
-    scale = None if term.edge_weight is None else term.edge_weight.to(sum_dtype(x.dtype)).flatten()
-    reduce = "mean" if term.is_mean else "sum"
-    out = edge_sum(x, term.edge_index, scale, reduce=reduce, num_targets=term.targets)
-    out = out if weight is None else linear(out, weight)
-    out = out if term.root is None else out + linear(term.target, term.root)  # type: ignore[arg-type]
-    return out if term.bias is None else out + term.bias.to(out.dtype)

@@ -10,13 +10,8 @@ from torch.compiler import is_compiling
 from opsdispatch.dispatch import layer_log
 from opsdispatch.nn import fast_path
 from opsdispatch.nn.fusion import small, tuning
-from opsdispatch.nn.fusion.engine import (
-    Output,
-    has_learnable_edges,
-    kind_of,
-    run_alone,
-    run_outputs,
-)
+from opsdispatch.nn.fusion.apart import run_apart, runs_apart
+from opsdispatch.nn.fusion.engine import Output, kind_of, run_outputs
 from opsdispatch.nn.fusion.term import ADAPTERS, Adapter, Term
 
 
@@ -35,16 +30,20 @@ Combine = Callable[[list[Any], bool], Any]
 
 
 def run_conv(conv: Any, adapter: Adapter, *args: Any) -> Tensor:
-    """The forward pass of a conv that stands alone, which is the case of one edge type."""
+    """The forward pass of a conv that stands alone, which is the case of one edge type.
+
+    A conv that is asked for its attention weights gives them beside the tensor.
+    """
     if small.is_small(adapter, conv, *args):
         return small.run_small(adapter, conv, *args)
     term = adapter.read(conv, *args)
     if isinstance(term, str):
         return _run_pygs_code(adapter, conv, term, args, {})
     layer_log.note(conv, "")
-    if has_learnable_edges(term):
-        return _finished(term, run_alone(term))
-    return _finished(term, run_outputs(f"{type(conv).__name__}\n", [Output([term], 1.0)])[0])
+    if runs_apart(term):
+        out: Tensor = run_apart(type(conv).__name__, term)
+        return out
+    return term.finished(run_outputs(f"{type(conv).__name__}\n", [Output([term], 1.0)])[0])
 
 
 def _run_pygs_code(adapter: Adapter, conv: Any, reason: str, args: Any, kwargs: Any) -> Tensor:
@@ -78,9 +77,9 @@ def run_layer(
         if is_heard:
             layer_log.note(call.conv, "")
         if place in fused:
-            results[place] = _finished(term, fused.pop(place))
-        elif term.edge_weight is not None and has_learnable_edges(term):
-            results[place] = _finished(term, run_alone(term))
+            results[place] = term.finished(fused.pop(place))
+        elif runs_apart(term):
+            results[place] = run_apart(layer, term)
 
     outs = []
     for places, is_mean in groups:
@@ -119,7 +118,7 @@ def _adapted(call: Call, are_few: bool) -> Term | str | None:
     term = adapter.read(conv, *args, **kwargs)
     if isinstance(term, str):
         return term
-    if (term.edge_weight is not None and has_learnable_edges(term)) or small.is_narrow(term):
+    if runs_apart(term) or small.is_narrow(term):
         return small.REASON if small.is_small(adapter, conv, *args, **kwargs) else term
     return term
 
@@ -131,13 +130,14 @@ def _members(terms: Sequence[Any], places: Sequence[int], is_mean: bool) -> list
     first = target = None
     for place in places:
         term = terms[place]
-        if type(term) is not Term or (term.edge_weight is not None and has_learnable_edges(term)):
+        if type(term) is not Term or runs_apart(term):
             continue
         if term.finish is None and term.weight is not None:
             form = kind_of(term), term.out_dtype, term.targets, term.weight.shape[0]
             first = first or form
-            if form == first and (term.root is None or target is None or term.target is target):
-                target = target if term.root is None else term.target
+            reads_target = term.reads_target()
+            if form == first and (not reads_target or target is None or term.target is target):
+                target = term.target if reads_target else target
                 summed.append(place)
                 continue
         apart.append(([place], 1.0))
@@ -167,8 +167,3 @@ def _label(layer: str, names: tuple[object, ...]) -> str:
 
 
 _known_label = functools.lru_cache(maxsize=256)(_label)
-
-
-def _finished(term: Term, out: Tensor) -> Tensor:
-    out = out if out.dtype == term.out_dtype else out.to(term.out_dtype)
-    return out if term.finish is None else term.finish(out)

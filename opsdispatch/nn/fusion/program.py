@@ -5,118 +5,43 @@ multiplies once a pair, or multiplies its sources first. The roots of an output 
 they meet the targets. Each step takes all terms of all outputs in one launch.
 """
 
-from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from opsdispatch.core.prepared import Prepared
+from opsdispatch.nn.fusion import attention
+from opsdispatch.nn.fusion.matrices import Gather, Matrices, Numbers
 from opsdispatch.ops.grouped_add import grouped_add
 from opsdispatch.ops.matmul.linear import grouped_linear
-from opsdispatch.ops.sparse.typed import UNWEIGHTED, Block, TypedCsr, TypedSum, typed_sum
 
-SUM_ONLY, SUM_FIRST, MULTIPLY_FIRST = range(3)
-WEIGHTINGS = 3
-"""The kinds of weight that an edge can have. Each has a column in the plan, if a term uses it."""
+SUM_ONLY, SUM_FIRST, MULTIPLY_FIRST, ATTEND = range(4)
 
 
 class Layout(NamedTuple):
     """What an output's steps depend on.
 
-    Its operands are its features, their row counts, its own row count, and each term's `_Operands`.
+    Its operands are its features, their row counts and its own row count. Each term adds its
+    weight, root, bias and `Numbers`, and one that attends also its first edge and its `Tensors`.
     """
 
     features: int
     target: int | None
-    """The place of the features that the roots multiply."""
-    scale: float
-    terms: tuple[tuple[int, int, int, bool, bool], ...]
-    """The place of the source, the order, the weighting, and whether it has a root and a bias."""
-
-
-class _Operands(NamedTuple):
-    weight: Tensor
-    root: Tensor | None
-    bias: Tensor | None
-    type: int
-    first_source: int
-    first_target: int
-    pairs: int
-    """At least the true number. The spare ones are zeros."""
-    edges: int
+    """The place of the features that the roots and the queries are made from."""
+    scale: float | None
+    """None if the output is its only term's messages, with a row for each pair."""
+    terms: tuple[tuple[int, int, Any, bool, bool], ...]
+    """The place of the source, the order, the weighting or the attention's `Method`, and whether it
+    has a root and a bias."""
 
 
 class _Term(NamedTuple):
     output: int
-    source: tuple[int, int]
-    """The output and the place of its features."""
     order: int
-    weighting: int
-    own: _Operands
-
-
-class _Plan:
-    """The two sparse matrices of a layer, from the shared operands."""
-
-    def __init__(self, given: Iterator[Any], backend: str) -> None:
-        self._backend, self._type_ptr = backend, next(given)
-        self._pairs_of_targets, self._targets_of_pairs, sources, pairs = (
-            TypedCsr(next(given), next(given)) for _ in range(4)
-        )
-        columns = [(next(given), next(given)) for _ in range(WEIGHTINGS)]
-        used = [place for place, (column, _) in enumerate(columns) if column is not None]
-        self._weights = {kind: place for place, kind in enumerate(used)}
-        self._sources_of_pairs = sources._replace(weights=[columns[kind][0] for kind in used])
-        self._pairs_of_sources: TypedCsr | None = None
-        if pairs.ptr is not None:
-            self._pairs_of_sources = pairs._replace(weights=[columns[kind][1] for kind in used])
-
-    def into_pairs(
-        self, terms: Sequence[_Term], keys: Sequence[Any], values: dict[Any, Tensor], rows: Any
-    ) -> list[Tensor]:
-        """For each term, the sums of `values[key]`, which has `rows[term.source]` rows."""
-        places = {key: place for place, key in enumerate(dict.fromkeys(keys))}
-        heights = {key: rows[term.source] for key, term in zip(keys, terms, strict=True)}
-        blocks = []
-        for output, (term, key) in enumerate(zip(terms, keys, strict=True)):
-            weight, own = self._weights.get(term.weighting, UNWEIGHTED), term.own
-            blocks.append(Block(output, places[key], weight, own.type, own.first_source, own.edges))
-        call = TypedSum(
-            inputs=[values[key] for key in places],
-            addends=[None] * len(terms),
-            input_rows=[heights[key] for key in places],
-            output_rows=[term.own.pairs for term in terms],
-            blocks=blocks,
-            type_ptr=self._type_ptr,
-            matrix=self._sources_of_pairs,
-            transposed=self._pairs_of_sources,
-            to_pairs=True,
-            unit=False,
-            backend=self._backend,
-        )
-        return typed_sum(call)
-
-    def into_targets(
-        self, terms: Sequence[_Term], messages: list[Tensor], addends: list[Any], rows: list[int]
-    ) -> list[Tensor]:
-        call = TypedSum(
-            inputs=messages,
-            addends=addends,
-            input_rows=[term.own.pairs for term in terms],
-            output_rows=rows,
-            blocks=[
-                Block(t.output, place, UNWEIGHTED, t.own.type, t.own.first_target, t.own.pairs)
-                for place, t in enumerate(terms)
-            ],
-            type_ptr=self._type_ptr,
-            matrix=self._pairs_of_targets,
-            transposed=self._targets_of_pairs,
-            to_pairs=False,
-            unit=True,
-            backend=self._backend,
-        )
-        return typed_sum(call)
+    sources: Gather
+    attends: Any
+    """Its `Method`, first edge and `Tensors`, or None."""
 
 
 def added_up(groups: dict[Any, tuple[list[Any], float]], dtype: torch.dtype) -> dict[Any, Tensor]:
@@ -129,73 +54,128 @@ def added_up(groups: dict[Any, tuple[list[Any], float]], dtype: torch.dtype) -> 
     return found | dict(zip(keys, made, strict=True))
 
 
+class _Layer:
+    """The operands, read by their layouts. `groups` has the parameters, for `added_up`."""
+
+    def __init__(self, layouts: Any, given: Any) -> None:
+        self.layouts = layouts
+        self.features: dict[Any, tuple[Tensor, int]] = {}
+        self.targets: list[int] = []
+        self.terms: list[_Term] = []
+        self.groups: dict[Any, tuple[list[Any], float]] = {}
+        for output, (count, _, scale, own_terms) in enumerate(layouts):
+            xs = [next(given) for _ in range(count)]
+            self.features |= {(output, place): (x, next(given)) for place, x in enumerate(xs)}
+            self.targets.append(next(given))
+            self.groups["root", output], self.groups["bias", output] = ([], scale), ([], scale)
+            for term in own_terms:
+                self._read_term(output, scale, term, given)
+
+    def _read_term(self, output: int, scale: float, layout: Any, given: Any) -> None:
+        (source, order, how, has_root, has_bias), place = layout, len(self.terms)
+        weight, root, bias = next(given), next(given), next(given)
+        numbers = Numbers(*[next(given) for _ in Numbers._fields])
+        sources, attends = Gather((output, source), *self.features[output, source], numbers), None
+        if order == ATTEND:
+            first_edge = next(given)
+            tensors = attention.Tensors(*[next(given) for _ in attention.Tensors._fields])
+            for name, each in zip(attention.PARAMETERS, tensors, strict=False):
+                is_zeroed = name == "key_bias" and how.form.is_shared
+                self.groups[name, place] = [] if each is None else [each], 1.0 - is_zeroed
+            attends, scale = (how, first_edge, tensors), 1.0
+        else:
+            sources = sources._replace(weighting=how)
+        self.groups["weight", place] = [] if weight is None else [weight], scale
+        self.groups["root", output][0].extend([root] * has_root)
+        self.groups["bias", output][0].extend([bias] * has_bias)
+        self.terms.append(_Term(output, order, sources, attends))
+
+    def places_of(self, *orders: int) -> list[int]:
+        return [place for place, term in enumerate(self.terms) if term.order in orders]
+
+
 def _convolve(
-    backend: str, dtypes: tuple[torch.dtype, ...], keeps: bool, layouts: Any, *operands: Any
+    backend: str,
+    dtypes: tuple[torch.dtype, ...],
+    attends: bool,
+    keeps: bool,
+    layouts: Any,
+    *operands: Any,
 ) -> list[list[Tensor]]:
     """`dtypes` are those of the features and of the parameters."""
     given = iter(operands)
-    plan = _Plan(given, backend)
-    features: dict[Any, Tensor] = {}
-    rows: dict[Any, int] = {}
-    targets: list[int] = []
-    terms: list[_Term] = []
-    groups: dict[Any, tuple[list[Any], float]] = {}
-    for output, (count, _, scale, own_terms) in enumerate(layouts):
-        features |= {(output, place): next(given) for place in range(count)}
-        rows |= {(output, place): next(given) for place in range(count)}
-        targets.append(next(given))
-        groups["root", output], groups["bias", output] = (roots := [], scale), (biases := [], scale)
-        for source, order, weighting, has_root, has_bias in own_terms:
-            own = _Operands(*[next(given) for _ in _Operands._fields])
-            groups["weight", len(terms)] = [] if order == SUM_ONLY else [own.weight], scale
-            terms.append(_Term(output, (output, source), order, weighting, own))
-            roots += [own.root] * has_root
-            biases += [own.bias] * has_bias
-    weights = added_up(groups, dtypes[0])
-
-    def places_of(*orders: int) -> list[int]:
-        return [place for place, term in enumerate(terms) if term.order in orders]
-
-    def summed(places: list[int], keys: list[Any], values: dict[Any, Tensor]) -> dict[int, Tensor]:
-        found = plan.into_pairs([terms[place] for place in places], keys, values, rows)
-        return dict(zip(places, found, strict=True))
-
-    early, late = places_of(SUM_ONLY, SUM_FIRST), places_of(MULTIPLY_FIRST)
-    sums = summed(early, [terms[place].source for place in early], features)
-    places = places_of(SUM_FIRST, MULTIPLY_FIRST)
-    inputs = [sums[place] if place in sums else features[terms[place].source] for place in places]
-    own_weights = [weights["weight", place] for place in places]
-    found = grouped_linear(inputs, own_weights, [None] * len(places), backend)
-    products = dict(zip(places, found, strict=True))
-    messages = sums | products | summed(late, late, products)
-    addends = _own_parts(layouts, features, targets, weights, backend)
-    outs = plan.into_targets(terms, [messages[p] for p in range(len(terms))], addends, targets)
+    matrices = Matrices(given, backend, attends)
+    layer = _Layer(layouts, given)
+    weights = added_up(layer.groups, dtypes[0])
+    found = _sum(layer, matrices, weights) | _attend(layer, matrices, weights)
+    messages = [found[place][0] for place in range(len(layer.terms))]
+    outs = messages
+    if layouts[0][2] is not None:
+        terms = [(term.output, term.sources.numbers) for term in layer.terms]
+        addends = _own_parts(layer, weights, backend)
+        outs = matrices.into_targets(terms, messages, addends, layer.targets)
 
     made = [[out] for out in outs]
     if keeps:
-        for place in places:
-            own_sums = [sums[place]] if place in sums else []
-            made[terms[place].output] += [weights["weight", place], *own_sums]
+        for place, term in enumerate(layer.terms):
+            made[term.output] += found[place][1:]
         for output, kept in enumerate(made):
             kept += [weights["root", output]] if ("root", output) in weights else []
     return made
 
 
-def _own_parts(
-    layouts: Any, features: Any, targets: list[int], weights: dict[Any, Tensor], backend: str
-) -> list[Tensor | None]:
+def _sum(layer: _Layer, matrices: Matrices, weights: dict[Any, Tensor]) -> dict[int, list[Tensor]]:
+    """For each term that sums, its messages and then what a backward pass needs."""
+    sources = [term.sources for term in layer.terms]
+    early, late = layer.places_of(SUM_ONLY, SUM_FIRST), layer.places_of(MULTIPLY_FIRST)
+    sums = dict(zip(early, matrices.sum_sources([sources[p] for p in early]), strict=True))
+    places = layer.places_of(SUM_FIRST, MULTIPLY_FIRST)
+    inputs = [sums[place] if place in sums else sources[place].x for place in places]
+    own_weights = [weights["weight", place] for place in places]
+    found = grouped_linear(inputs, own_weights, [None] * len(places), matrices.backend)
+    products = dict(zip(places, found, strict=True))
+    gathers = [sources[place]._replace(key=place, x=products[place]) for place in late]
+    messages = sums | products | dict(zip(late, matrices.sum_sources(gathers), strict=True))
+    made = {place: [message] for place, message in messages.items()}
+    for place, weight in zip(places, own_weights, strict=True):
+        made[place] += [weight, sums[place]] if place in sums else [weight]
+    return made
+
+
+def _attend(
+    layer: _Layer, matrices: Matrices, weights: dict[Any, Tensor]
+) -> dict[int, list[Tensor]]:
+    """Likewise for each that attends."""
+    if not (places := layer.places_of(ATTEND)):
+        return {}
+    steps = []
+    for place in places:
+        output, _, sources, (method, first_edge, tensors) = layer.terms[place]
+        _, target, scale, _ = layer.layouts[output]
+        cast = [weights.get((name, place)) for name in attention.PARAMETERS]
+        tensors = attention.Tensors(*cast, *tensors[len(cast) :])
+        targets = None
+        if tensors.query_weight is not None:
+            targets = Gather((output, target), *layer.features[output, target], sources.numbers)
+        own = weights.get(("weight", place)), (sources, targets), first_edge
+        steps.append(attention.Steps(method, tensors, *own, 1.0 if scale is None else scale))
+    found = zip(places, attention.attend(matrices, steps), steps, strict=True)
+    return {place: [message, *own.kept] for place, message, own in found}
+
+
+def _own_parts(layer: _Layer, weights: dict[Any, Tensor], backend: str) -> list[Tensor | None]:
     """`target @ root.T + bias` of each output that has either."""
     operands: dict[int, tuple[Any, ...]] = {}
-    for output, layout in enumerate(layouts):
+    for output, layout in enumerate(layer.layouts):
         root, bias = weights.get(("root", output)), weights.get(("bias", output))
         if root is not None:
-            operands[output] = features[output, layout[1]], root, bias
+            operands[output] = layer.features[output, layout[1]][0], root, bias
         elif bias is not None:  # a product of no terms spreads it over the rows
-            nothing = bias.new_empty(targets[output], 0), bias.new_empty(bias.shape[0], 0)
+            nothing = bias.new_empty(layer.targets[output], 0), bias.new_empty(bias.shape[0], 0)
             operands[output] = *nothing, bias
     inputs, roots, biases = ([each[kind] for each in operands.values()] for kind in range(3))
     parts = dict(zip(operands, grouped_linear(inputs, roots, biases, backend), strict=True))
-    return [parts.get(output) for output in range(len(layouts))]
+    return [parts.get(output) for output in range(len(layer.layouts))]
 
 
 convolve = Prepared("typed_sums", _convolve, _convolve)

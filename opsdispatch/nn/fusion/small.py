@@ -32,6 +32,8 @@ def is_small(
     adapter: Adapter, conv: Any, x: Any = None, edge_index: Any = None, *_: Any, **__: Any
 ) -> bool:
     source = x[0] if type(x) is tuple and x else x
+    if adapter.attends:
+        return False
     if needs_operators() or type(edge_index) is not Tensor or not isinstance(source, Tensor):
         return False
     if source.dtype not in _WIDE or source.dim() != 2 or edge_index.dim() != 2:

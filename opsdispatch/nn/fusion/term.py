@@ -17,10 +17,21 @@ from opsdispatch.core.arguments import autocast_dtype
 from opsdispatch.dispatch import requested_backend
 from opsdispatch.nn import fast_path
 from opsdispatch.nn.fusion import usual
+from opsdispatch.nn.fusion.attention import Tensors
 from opsdispatch.nn.fusion.backends import why_no_kernels
+from opsdispatch.reference.attention import Form
 
 Features = Union[Tensor, OptPairTensor]  # noqa: UP007 (TorchScript needs this spelling)
 LINEARS = pyg.Linear, torch.nn.Linear
+
+
+class Attends(NamedTuple):
+    """What makes a term's aggregate an attention."""
+
+    form: Form
+    tensors: Tensors
+    returns: tuple[Any, bool] | None
+    """If it returns its weights: the edge index beside them, and whether they follow dropout."""
 
 
 class Term(NamedTuple):
@@ -42,6 +53,16 @@ class Term(NamedTuple):
     """PyG's code does."""
     finish: Callable[[Tensor], Tensor] | None = None
     """The rest of the conv's forward pass. It keeps the term out of a sum over edge types."""
+    attention: Attends | None = None
+    given_index: Tensor | None = None
+    """What `edge_index` was made from, if that is new at each call. The plan lives as long."""
+
+    def reads_target(self) -> bool:
+        return self.root is not None or (self.attention is not None and self.target is not None)
+
+    def finished(self, out: Tensor) -> Tensor:
+        out = out if out.dtype == self.out_dtype else out.to(self.out_dtype)
+        return out if self.finish is None else self.finish(out)
 
 
 class Adapter(NamedTuple):
@@ -54,6 +75,7 @@ class Adapter(NamedTuple):
     """Each edge type takes some of torch's operations even when it is fused."""
     multiplies_first: bool = False
     """PyG's code drops some edges unchecked, and then gathers products and not features."""
+    attends: bool = False
 
 
 ADAPTERS: dict[type, Adapter] = {}
@@ -83,21 +105,15 @@ def read_call(
     return term
 
 
-def _checked(
-    conv: Any,
-    pyg_class: Any,
-    x: Any,
-    edge_index: Any,
-    edge_weight: Any,
-    size: Any,
-    lin: str | None,
-    root_lin: str | None,
-) -> Term | str:
+def read_graph(
+    conv: Any, pyg_class: Any, x: Any, edge_index: Any, size: Any, node_dims: tuple[int, ...]
+) -> tuple[Tensor, Any, int, Tensor, bool] | str:
+    """The sources, the targets, their number, the edges, and whether it takes their mean."""
     if fast_path.is_exporting():
         return "it is being exported, and the program must load without opsdispatch"
     if not fast_path.has_stock_forward(pyg_class):
         return f"the forward of PyG's {pyg_class.__name__} has been replaced"
-    if reason := fast_path.why_propagated(conv, pyg_class, node_dims=(0, -2)):
+    if reason := fast_path.why_propagated(conv, pyg_class, node_dims):
         return reason
     aggr = child_of(conv, "aggr_module")
     if reason := fast_path.why_called("aggr", aggr, pyg.MeanAggregation, pyg.SumAggregation):
@@ -117,32 +133,49 @@ def _checked(
             targets = size[1] if isinstance(size[1], (int, torch.SymInt)) else index(size[1])
         if any(n is not None and n != own for n, own in zip(size, (source.shape[0], targets))):  # noqa: B905
             return "its size does not match its x"
+    return source, target, targets, edge_index, type(aggr) is pyg.MeanAggregation
+
+
+def _checked(
+    conv: Any,
+    pyg_class: Any,
+    x: Any,
+    edge_index: Any,
+    edge_weight: Any,
+    size: Any,
+    lin: str | None,
+    root_lin: str | None,
+) -> Term | str:
+    given = read_graph(conv, pyg_class, x, edge_index, size, node_dims=(0, -2))
+    if isinstance(given, str):
+        return given
+    source, target, targets, edge_index, is_mean = given
     weight = root = bias = None
     if lin is not None:
-        found = _read_linear(conv, lin, source)
+        found = read_linear(conv, lin, source)
         if isinstance(found, str):
             return found
         weight, bias = found
     if root_lin is not None and target is not None:
-        found = _read_linear(conv, root_lin, target)
+        found = read_linear(conv, root_lin, target)
         if isinstance(found, str):
             return found
         root, root_bias = found
         assert weight is not None
         if root_bias is not None or (root.shape[0], root.dtype) != (weight.shape[0], weight.dtype):
             return f"its {root_lin} does not match its {lin}"
-    dtype = source.dtype if weight is None else _dtype_in_product(source)
+    dtype = source.dtype if weight is None else dtype_in_product(source)
     if edge_weight is not None and (reason := _why_unweighted(edge_weight, edge_index, source)):
         return reason
     # `index` makes constants of them, where a compiler would have symbols.
     shape = index(source.shape[1]), None if weight is None else index(weight.shape[0])
     if reason := why_no_kernels(requested_backend(None), source.device, dtype, *shape):
         return reason
-    graph = targets, edge_index, edge_weight, type(aggr) is pyg.MeanAggregation
+    graph = targets, edge_index, edge_weight, is_mean
     return Term(source, target, *graph, weight, root, bias, dtype, dtype)
 
 
-def _dtype_in_product(x: Tensor) -> torch.dtype:
+def dtype_in_product(x: Tensor) -> torch.dtype:
     cast = autocast_dtype(x)
     return x.dtype if cast is None or x.dtype == torch.float64 else cast
 
@@ -151,7 +184,7 @@ def why_not_multiplied(name: str, x: Tensor, weight: Tensor, bias: Tensor | None
     """Why `F.linear` must take these operands, or "" if a grouped product may."""
     if weight.dim() != 2 or x.shape[1] != weight.shape[1] or x.device != weight.device:
         return f"its x does not have the width or the device of its {name}"
-    if x.dtype != weight.dtype and _dtype_in_product(x) != _dtype_in_product(weight):
+    if x.dtype != weight.dtype and dtype_in_product(x) != dtype_in_product(weight):
         return f"its x does not have the dtype of its {name}"
     if bias is not None and not is_bias_for(bias, weight):
         return f"the bias of its {name} does not match the weight"
@@ -163,7 +196,7 @@ def is_bias_for(bias: Tensor, weight: Tensor) -> bool:
     return is_alike and bias.shape == weight.shape[:1]
 
 
-def _read_linear(conv: Any, name: str, x: Tensor) -> tuple[Tensor, Tensor | None] | str:
+def read_linear(conv: Any, name: str, x: Tensor) -> tuple[Tensor, Tensor | None] | str:
     lin = child_of(conv, name)
     reason = fast_path.why_called(name, lin, *LINEARS)
     if reason and type(lin) is pyg.Linear and is_lazy(lin.weight) and _will_run_again():

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from opsdispatch.nn.fusion import tuning
-from opsdispatch.nn.fusion.program import MULTIPLY_FIRST
+from opsdispatch.nn.fusion.program import ATTEND, MULTIPLY_FIRST
 
 _PLAN_BYTES_PER_EDGE = 50
 
 
 def cut_into_turns(rows: Sequence[Any], results: int, has_grad: bool) -> list[slice]:
-    """Runs of the rows, each of which is `(term, order, weighting, numbers)`.
+    """Runs of the rows, as `PlannedLayer` has them.
 
     `results` is the number of rows of all the outputs. PyG holds a result for each edge type, the
     messages of one, and for a backward pass each one's aggregate. Without gradients, twice that is
@@ -19,9 +19,11 @@ def cut_into_turns(rows: Sequence[Any], results: int, has_grad: bool) -> list[sl
     like = rows[0][0]
     least = tuning.LEAST_TURN_BYTES["cpu" if like.source.is_cpu else "gpu"] // like.dtype.itemsize
     needs, widths = [], []
-    for term, order, _, numbers in rows:
+    for term, order, how, numbers, _ in rows:
         n, k = (term.source.shape[1],) * 2 if term.weight is None else term.weight.shape
         first = term.source.shape[0] * n if order == MULTIPLY_FIRST else numbers[3] * k
+        if order == ATTEND:  # PyG's widest rows by edge are the messages
+            first, k = _scratch_of_attention(term, how, numbers, k, n), n
         is_kept = has_grad and order != MULTIPLY_FIRST
         needs.append(numbers[3] * n + first * (not is_kept))
         widths.append((k, n))
@@ -29,7 +31,7 @@ def cut_into_turns(rows: Sequence[Any], results: int, has_grad: bool) -> list[sl
         return [slice(None)]
 
     held = messages = spared = edges = 0
-    for (term, _, _, (*_, pairs, own_edges)), (k, n) in zip(rows, widths, strict=True):
+    for (term, _, _, (*_, pairs, own_edges), _), (k, n) in zip(rows, widths, strict=True):
         held, messages = held + term.targets * n, max(messages, own_edges * k)
         spared, edges = spared + (term.targets - pairs) * k, edges + own_edges
     room = held + messages + (spared if has_grad else held + messages)
@@ -41,3 +43,13 @@ def cut_into_turns(rows: Sequence[Any], results: int, has_grad: bool) -> list[sl
             used = 0
         used += need
     return list(map(slice, starts, [*starts[1:], None]))
+
+
+def _scratch_of_attention(term: Any, method: Any, numbers: Any, k: int, n: int) -> int:
+    *_, pairs, edges = numbers
+    form, rows = method.form, edges if method.copies_sources else term.source.shape[0]
+    values = pairs * form.heads * k if form.is_shared else rows * n
+    queries = (form.score != "additive") * (pairs if method.copies_targets else term.targets) * n
+    copies = method.copies_sources * edges * k + method.copies_targets * pairs * k
+    total: int = values * (2 if form.score == "dot" else 1) + queries + copies
+    return total

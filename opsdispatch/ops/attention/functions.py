@@ -79,9 +79,9 @@ def edge_attention(
             raise ValueError(f"{name}: bias must be [E, H] = {list(shape)}, got {list(bias.shape)}")
         bias = _not_empty(widened_weight(name, bias, query, "query", "bias"))
     scale = max(c, 1) ** -0.5 if scale is None else scale
-    rows = [_not_empty(each).flatten(1) for each in (query, key, value)]
+    query, key, value = (_not_empty(each).flatten(1) for each in (query, key, value))
     form = Form("dot", max(heads, 1), False, scale, 0.0, dropout)
-    out = attend(plan, form, Operands(*rows, None, bias), request)
+    out = attend(plan, form, Operands(query, key, value, bias=bias), request)
     out = out.view(out.shape[0], max(heads, 1), max(d, 1))
     return out if heads and d else out[:, :heads, :d]
 

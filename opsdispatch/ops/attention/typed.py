@@ -77,7 +77,8 @@ def _read(
     rest = iter(tensors)
     spans = [Span(*sizes[i : i + 4]) for i in range(0, len(sizes), 4)]
     terms = [Operands(*[next(rest) if flag else None for flag in has[:_FIELDS]]) for _ in spans]
-    *plan, seed = [next(rest) if flag else None for flag in has[_FIELDS:]]
+    shared: Args = [next(rest) if flag else None for flag in has[_FIELDS:]]
+    *plan, seed = shared
     form = Form(score, heads, bool(is_shared), *numbers)
     return TypedAttention(form, terms, spans, AttentionPlan(*plan), seed, bool(leaves_out), backend)
 
@@ -223,7 +224,7 @@ class _Derivatives:
             require_real(grads[places[0]])
             found = [composed(call, place)[0].gradients(grads[place]) for place in places]
         else:
-            terms, spans = ([each[p] for p in places] for each in (call.terms, call.spans))
+            terms, spans = [call.terms[p] for p in places], [call.spans[p] for p in places]
             tensors, sizes, *options = _written(call._replace(terms=terms, spans=spans))
             wanted = [
                 [

@@ -105,9 +105,8 @@ def _in_torch(unknown: int, given: Args, heads: int) -> Tensor:
     (group,) = _groups(given, unknown)
     rows, c, k, _ = _sizes(group, heads)
     shapes = (heads, rows, k), (heads, c, k), (rows, heads, c)
-    inputs, weight, outputs = (
-        x if x is None else x.reshape(shape) for x, shape in zip(group, shapes, strict=True)
-    )
+    shaped: Args = [x if x is None else x.reshape(s) for x, s in zip(group, shapes, strict=True)]
+    inputs, weight, outputs = shaped
     if unknown == INPUTS:
         out = torch.bmm(outputs.transpose(0, 1), weight)
     elif unknown == WEIGHT:

@@ -1,0 +1,83 @@
+"""`GATConv` on the fused attention."""
+
+from typing import Any
+
+import torch_geometric.nn as pyg
+
+from opsdispatch.nn.fusion import attending
+from opsdispatch.nn.fusion.attention import Tensors
+from opsdispatch.nn.fusion.layer import run_conv
+from opsdispatch.nn.fusion.term import ADAPTERS, Adapter, Term
+from opsdispatch.reference.attention import Form
+
+
+class GATConv(pyg.GATConv):
+    """PyG's `GATConv`, whose score is `leaky_relu(att_src @ W x_j + att_dst @ W x_i)`."""
+
+    # propagate_type: (x: OptPairTensor, alpha: Tensor)
+    # edge_updater_type: (alpha: OptPairTensor, edge_attr: OptTensor)
+    # See `RGCNConv` for why all of these are here.
+    propagate = pyg.MessagePassing.propagate
+    edge_updater = pyg.MessagePassing.edge_updater
+
+    def forward(
+        self,
+        x: Any,
+        edge_index: Any,
+        edge_attr: Any = None,
+        size: Any = None,
+        return_attention_weights: bool | None = None,
+    ) -> Any:
+        """Returns `[targets, heads * out_channels]`, or without `concat` the mean of the heads.
+
+        Args:
+            x: `[nodes, in_channels]`, or a pair for the sources and the targets (or None).
+            edge_index: `[2, E]`.
+            edge_attr: `[E, edge_dim]`.
+            size: the numbers of sources and of targets.
+            return_attention_weights: also returns the edges with their self-loops, and their
+                weights `[E, heads]` after dropout.
+        """
+        return run_conv(self, _ADAPTER, x, edge_index, edge_attr, size, return_attention_weights)
+
+    def __prepare_scriptable__(self) -> Any:
+        return attending.scriptable(self, GATConv)
+
+
+def _read(
+    conv: Any,
+    x: Any,
+    edge_index: Any,
+    edge_attr: Any = None,
+    size: Any = None,
+    return_attention_weights: Any = None,
+) -> Term | str:
+    call = attending.Reader(conv, pyg.GATConv, x, edge_index, size)
+    if call.reason:
+        return call.reason
+    heads, depth = conv.heads, conv.out_channels
+    width, total = heads * depth, heads * depth if conv.concat else depth
+    root = None
+    if attending.has_child(conv, "res"):
+        root, _ = call.linear("res", call.target, total, takes_bias=False)
+    names = ("lin", "lin") if attending.has_child(conv, "lin") else ("lin_src", "lin_dst")
+    weight, _ = call.linear(names[0], call.source, width, takes_bias=False)
+    own = {"source_vector": call.parameter("att_src", 1, heads, depth)}
+    if call.target is not None:
+        own["query_weight"], _ = call.linear(names[1], call.target, width, takes_bias=False)
+        own["target_vector"] = call.parameter("att_dst", 1, heads, depth)
+    if edge_attr is not None and attending.has_child(conv, "lin_edge"):
+        # Without any edge, PyG leaves `lin_edge` out of the backward pass.
+        has_loops = conv.add_self_loops and all(
+            each is None or each.shape[0] > 0 for each in (call.source, call.target)
+        )
+        if has_loops or call.edge_index.shape[1] > 0:
+            own["edge_attr"], own["edge_weight"] = call.edge_features(edge_attr, width)
+            own["edge_vector"] = call.parameter("att_edge", 1, heads, depth)
+    bias = call.parameter("bias", total)
+    form = Form("additive", heads, slope=conv.negative_slope, dropout=attending.dropout_of(conv))
+    term = call.term(form, weight, Tensors(**own), True if return_attention_weights else None)
+    return term if isinstance(term, str) else attending.finish_gat(conv, term, root, bias, size)
+
+
+ADAPTERS[GATConv] = _ADAPTER = Adapter(pyg.GATConv, _read, attends=True)

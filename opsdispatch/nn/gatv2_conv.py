@@ -1,0 +1,74 @@
+"""`GATv2Conv` on the fused attention."""
+
+from typing import Any
+
+import torch_geometric.nn as pyg
+
+from opsdispatch.nn.fusion import attending
+from opsdispatch.nn.fusion.attention import Tensors
+from opsdispatch.nn.fusion.layer import run_conv
+from opsdispatch.nn.fusion.term import ADAPTERS, Adapter, Term
+from opsdispatch.reference.attention import Form
+
+
+class GATv2Conv(pyg.GATv2Conv):
+    """PyG's `GATv2Conv`, whose score is `att @ leaky_relu(lin_l(x_j) + lin_r(x_i))`."""
+
+    # propagate_type: (x: PairTensor, alpha: Tensor)
+    # edge_updater_type: (x: PairTensor, edge_attr: OptTensor)
+    # See `RGCNConv` for why all of these are here.
+    propagate = pyg.MessagePassing.propagate
+    edge_updater = pyg.MessagePassing.edge_updater
+
+    def forward(
+        self,
+        x: Any,
+        edge_index: Any,
+        edge_attr: Any = None,
+        return_attention_weights: bool | None = None,
+    ) -> Any:
+        """Returns `[targets, heads * out_channels]`, or without `concat` the mean of the heads.
+
+        Args:
+            x: `[nodes, in_channels]`, or a pair for the sources and the targets.
+            edge_index: `[2, E]`.
+            edge_attr: `[E, edge_dim]`.
+            return_attention_weights: also returns the edges with their self-loops, and their
+                weights `[E, heads]` after dropout.
+        """
+        return run_conv(self, _ADAPTER, x, edge_index, edge_attr, return_attention_weights)
+
+    def __prepare_scriptable__(self) -> Any:
+        return attending.scriptable(self, GATv2Conv)
+
+
+def _read(
+    conv: Any, x: Any, edge_index: Any, edge_attr: Any = None, return_attention_weights: Any = None
+) -> Term | str:
+    call = attending.Reader(conv, pyg.GATv2Conv, x, edge_index, None)
+    call.require(call.target is not None, "it has no features for the targets")
+    if call.reason:
+        return call.reason
+    heads, depth = conv.heads, conv.out_channels
+    width, total = heads * depth, heads * depth if conv.concat else depth
+    root = None
+    if attending.has_child(conv, "res"):
+        root, _ = call.linear("res", call.target, total, takes_bias=False)
+    weight, value_bias = call.linear("lin_l", call.source, width)
+    is_shared = conv.share_weights and not isinstance(x, (tuple, list))
+    query = call.linear("lin_l" if is_shared else "lin_r", call.target, width)
+    edge_attr, edge_weight = call.edge_features(edge_attr, width)
+    own = Tensors(
+        *query,
+        value_bias=value_bias,
+        source_vector=call.parameter("att", 1, heads, depth),
+        edge_weight=edge_weight,
+        edge_attr=edge_attr,
+    )
+    bias = call.parameter("bias", total)
+    form = Form("gatv2", heads, slope=conv.negative_slope, dropout=attending.dropout_of(conv))
+    term = call.term(form, weight, own, True if return_attention_weights else None)
+    return term if isinstance(term, str) else attending.finish_gat(conv, term, root, bias)
+
+
+ADAPTERS[GATv2Conv] = _ADAPTER = Adapter(pyg.GATv2Conv, _read, attends=True)

@@ -1,0 +1,173 @@
+"""`RGATConv` by pairs: each (relation, source) pair that occurs is transformed once."""
+
+from operator import index
+from typing import Any
+
+import torch
+import torch_geometric.nn as pyg
+from torch import Tensor
+from torch.nn.functional import dropout, leaky_relu
+
+from opsdispatch.core.arguments import autocast, autocast_dtype
+from opsdispatch.dispatch import layer_log, requested_backend
+from opsdispatch.nn import fast_path, source_pairs
+from opsdispatch.nn.fusion import attending
+from opsdispatch.nn.fusion.term import dtype_in_product
+from opsdispatch.nn.relational import multiply_parts
+from opsdispatch.ops.attention.composed import Span, SparsePattern
+from opsdispatch.ops.matmul.ragged import product
+from opsdispatch.ops.sparse.products import gathered_dot, weighted_sum
+from opsdispatch.plans.checks import one_segment
+from opsdispatch.plans.graph import GraphPlan, find_plan
+from opsdispatch.plans.pairs import Graph
+from opsdispatch.plans.pattern import CsrPattern
+from opsdispatch.plugin import sum_dtype
+from opsdispatch.reference.attention import Form, Operands, softmax
+
+
+class RGATConv(pyg.RGATConv):
+    """PyG's `RGATConv`, whose additive score is `leaky_relu(x_i @ W_r @ q + x_j @ W_r @ k)`."""
+
+    # propagate_type: (x: Tensor, edge_type: OptTensor, edge_attr: OptTensor)
+    # See `RGCNConv` for why both of these are here.
+    propagate = pyg.MessagePassing.propagate
+
+    def forward(
+        self,
+        x: Any,
+        edge_index: Any,
+        edge_type: Any = None,
+        edge_attr: Any = None,
+        size: Any = None,
+        return_attention_weights: bool | None = None,
+    ) -> Any:
+        """Returns `[nodes, heads * out_channels]`, or without `concat` the mean of the heads.
+
+        Args:
+            x: `[nodes, in_channels]`.
+            edge_index: `[2, E]`.
+            edge_type: `[E]`, each edge's relation.
+            edge_attr: `[E, edge_dim]`.
+            size: the numbers of sources and of targets.
+            return_attention_weights: with any bool, also returns the edges and their weights
+                `[E, heads]` before dropout.
+        """
+        call = self._read(x, edge_index, edge_type, size)
+        edges = call.edge_features(edge_attr, self.heads * self.out_channels)
+        layer_log.note(self, call.reason)
+        if call.reason:
+            given = x, edge_index, edge_type, edge_attr, size, return_attention_weights
+            return super().forward(*given)
+        nodes, returns = x.shape[0], isinstance(return_attention_weights, bool)
+        spans, dtype = (0, nodes, 0, nodes), dtype_in_product(x)
+        graph = Graph(index(self.num_relations), nodes, nodes, spans, True, sum_dtype(dtype))
+        plan = find_plan("RGATConv", [call.edge_index], fast_path.unwrapped(edge_type), graph, True)
+        out, weights = self._attend(autocast(x, autocast_dtype(x)), plan, edges, returns)
+        dtype = attending.dtype_of_softmax(dtype, x)
+        out = out.to(dtype)
+        if self.concat is not True:
+            out = attending.average_heads(self.heads, None, None, None, out)
+        out = plan.spoil_if_faulty(out if self.bias is None else out + self.bias)
+        if weights is None or not returns:
+            return out
+        by_edge = weights.new_zeros(edge_index.shape[1], self.heads)
+        return out, (edge_index, by_edge.index_add(0, plan.pairs.edge_order, weights).to(dtype))
+
+    def __prepare_scriptable__(self) -> Any:
+        return attending.scriptable(self, RGATConv)
+
+    def _form(self) -> Form:
+        chance = attending.dropout_of(self)
+        return Form("additive", self.heads, slope=self.negative_slope, dropout=chance)
+
+    def _read(self, x: Any, edge_index: Any, edge_type: Any, size: Any) -> attending.Reader:
+        call = attending.Reader(self, pyg.RGATConv, x, edge_index, size)
+        call.require(isinstance(x, Tensor), "its x is not a tensor")
+        call.require(self.attention_mode == "additive-self-attention", "its mode is multiplicative")
+        call.require(self.mod is None, f"its mod is {self.mod!r}")
+        if call.reason:
+            return call
+        has_types = fast_path.is_integer_tensor(edge_type, 1) and edge_type.device == x.device
+        has_types = has_types and edge_type.shape[0] == call.edge_index.shape[1]
+        call.require(has_types, "its edge_type is not an integer for each edge, on the device of x")
+        width, dtype = self.heads * self.out_channels, dtype_in_product(x)
+        q = call.parameter("q", width, self.heads)
+        fits = x.shape[1] == self.in_channels and q is not None and dtype_in_product(q) == dtype
+        call.require(fits, "its x does not have the width or the dtype of its weight")
+        shape = index(self.in_channels), index(width)
+        if not call.reason:
+            call.reason = attending.why_refused(self._form(), x.device, dtype, *shape)
+        return call
+
+    def _attend(
+        self, x: Tensor, plan: GraphPlan, edges: tuple[Any, Any], returns: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """The sums and, if they were worked out, the weights of the sorted edges."""
+        backend, weight = requested_backend(None), self._blocks()
+        rows = weighted_sum(x, None, plan.targets_to_pairs(), backend)
+        if weight.shape[1] == 1 and plan.counts is None:
+            matrices = weight.squeeze(1).to(x.dtype)
+            values = product(rows, matrices, None, plan.pairs.type_ptr, None, backend)
+        else:  # which also takes the spare rows of a captured plan
+            by_block = plan.by_type_and_part(weight.shape[1])
+            values = multiply_parts(rows, weight.to(x.dtype), *by_block, backend)
+        keys, bias = values @ self.k, self._queries(x, weight, plan, backend)
+        if edges[0] is not None:
+            own = edges[0] @ (edges[1].t() @ self.e)
+            bias = bias + own.index_select(0, plan.pairs.edge_order)
+        if returns or self.attention_mechanism == "within-relation":
+            return self._in_steps(plan, keys.to(bias.dtype), values.to(bias.dtype), bias)
+        term = Operands(keys.new_zeros(x.shape[0], self.heads), keys, values, None, bias)
+        return source_pairs.attend(plan, self._form(), term, backend), None
+
+    def _blocks(self) -> Tensor:
+        """The relations' weights, as `[relations, blocks, K, N]`."""
+        if self.num_bases is not None:
+            mixed = self.att @ self.basis.flatten(1)
+            return torch.unflatten(mixed, 1, (1, *self.basis.shape[1:]))
+        weight: Tensor = self.weight
+        return weight.unsqueeze(1) if self.num_blocks is None else weight
+
+    def _queries(self, x: Tensor, weight: Tensor, plan: GraphPlan, backend: str) -> Tensor:
+        """Each sorted edge's `x_i @ W_r @ q`, which depends on its relation and its target."""
+        folded = weight @ self.q.unflatten(0, (weight.shape[1], -1))
+        by_head = folded.flatten(1, 2).transpose(1, 2).flatten(1).to(x.dtype)
+        pairs, csr, types = plan.pairs, plan.by_source(), _edge_types(plan)
+        forwards = plan.edge_type_ptr(), pairs.edge_source, types
+        pattern = CsrPattern(*forwards, csr.ptr, types.index_select(0, csr.order), csr.order)
+        return gathered_dot(by_head, x.repeat(1, self.heads), self.heads, pattern, backend)
+
+    def _in_steps(
+        self, plan: GraphPlan, keys: Tensor, values: Tensor, bias: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        tensors, edges = source_pairs.attention_plan(plan), bias.shape[0]
+        rest = values.shape[0], edges, requested_backend(None)
+        groups = pattern = SparsePattern(tensors, Span(0, 0, 0, edges), plan.sources, *rest)
+        if self.attention_mechanism == "within-relation":
+            finer = tensors._replace(ptr=_by_relation(plan), type_ptr=one_segment(edges, bias))
+            groups = SparsePattern(finer, Span(0, 0, 0, edges), edges, *rest)
+        scores = pattern.take("source", keys) + pattern.take("edge", bias)
+        weights = softmax(groups, leaky_relu(scores, self.negative_slope))
+        out = pattern.gather("target", dropout(weights, self.dropout, self.training), values)
+        return out, pattern.add("edge", weights)
+
+
+def _edge_types(plan: GraphPlan) -> Tensor:
+    """Those of the sorted edges."""
+    pairs = plan.pairs.edge_pair
+    types: Tensor = plan.view(
+        "edge types", lambda: plan.pair_types().to(pairs.dtype).index_select(0, pairs)
+    )
+    return types
+
+
+def _by_relation(plan: GraphPlan) -> Tensor:
+    """Offsets that cut each target's edges further by relation, by which they are already sorted.
+
+    There is a segment for each edge, and the spare ones are empty.
+    """
+    csr = plan.by_source()
+    keys = csr.owner.long() * plan.pairs.type_ptr.shape[0] + _edge_types(plan)[csr.order]
+    groups = (keys != torch.cat([keys.new_full((1,), -1), keys])[:-1]).cumsum(0)
+    firsts = torch.arange(1, keys.shape[0] + 2, device=keys.device)
+    return torch.minimum(torch.searchsorted(groups, firsts), csr.ptr.amax())
