@@ -11,6 +11,7 @@ SUITES = (
     "choice",
     "first-step",
     "gather",
+    "attention",
     "plan",
     "rgcn",
     "rgcn-model",

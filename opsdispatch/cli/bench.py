@@ -28,12 +28,17 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         help="thin a workload's rows until its input and output, as float32, fit in this "
         "(0.3 on a CPU, a seventh of a GPU's memory)",
     )
-    add("--scale", type=_amount, help="of the graphs of the suite models (1; 0.25 on a CPU)")
+    add(
+        "--scale",
+        type=_amount,
+        help="of the graphs of models and attention (1; 0.25 or 0.05 on a CPU)",
+    )
     add(
         "--graph",
         type=_graph,
         metavar="FILE",
-        help="tab-separated triples, gzipped or not, for gather, rgcn and hgt (a synthetic graph)",
+        help="tab-separated triples, gzipped or not, for gather, rgcn, hgt and codex-* "
+        "(a synthetic graph)",
     )
     add("--json", type=Path, metavar="FILE", help="also write the results here")
     add("--chart", type=Path, metavar="FILE", help="draw the products and the layer: .svg or .png")
@@ -82,11 +87,12 @@ def _suite(name: str) -> str:
 
 
 def _workload(name: str) -> str:
+    from opsdispatch.bench.workloads.attention import GRAPHS
     from opsdispatch.bench.workloads.convs import LAYERS, SIZES
     from opsdispatch.bench.workloads.models import MODELS
     from opsdispatch.bench.workloads.ragged import WORKLOADS
 
-    return _one_of([*WORKLOADS, *MODELS, *LAYERS, *SIZES], name)
+    return _one_of([*WORKLOADS, *MODELS, *GRAPHS, *LAYERS, *SIZES], name)
 
 
 def _precision(name: str) -> str:

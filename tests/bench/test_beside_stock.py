@@ -5,11 +5,9 @@ import gc
 import json
 import weakref
 from dataclasses import replace
-from functools import partial
 
 import pytest
 import torch
-from torch_geometric.nn import GATConv
 
 from opsdispatch import cli
 from opsdispatch.bench.harness import beside_stock, comparison, report, results
@@ -18,9 +16,9 @@ from opsdispatch.bench.harness.comparison import Case, Comparison, Row
 from opsdispatch.bench.harness.settings import Settings
 from opsdispatch.bench.harness.timing import Timing
 from opsdispatch.bench.suites import conv_sweep, models
-from opsdispatch.bench.workloads import convs, hetionet, sampled
-from opsdispatch.bench.workloads.models import MAG, MODELS, ModelWorkload, converted
-from opsdispatch.bench.workloads.ragged import FLOAT32
+from opsdispatch.bench.workloads import convs, graphs, hetionet, sampled
+from opsdispatch.bench.workloads.models import MODELS, Graphs
+from opsdispatch.bench.workloads.ragged import BFLOAT16, FLOAT32
 
 CPU = torch.device("cpu")
 SETTINGS = Settings(CPU, budget=0.001, widths=[8], scale=0.002)
@@ -68,6 +66,7 @@ def test_the_graphs_have_their_stated_sizes():
     assert (sum(whole.nodes.values()), len(whole.edges)) == (47_031, 48)
     assert sum(each.shape[1] for each in whole.edges.values()) == 2 * 2_250_197
     assert (len(sampled.TRIAL.nodes), len(sampled.TRIAL.degrees)) == (15, 30)
+    assert (len(sampled.IGB.nodes), len(sampled.IGB.degrees)) == (6, 11)
     assert sampled.SHOP.degrees["order", "key", "article"] == pytest.approx(143, abs=0.5)
 
 
@@ -85,7 +84,7 @@ def test_the_twin_gets_the_same_edges_without_types():
     assert (rows.flatten().tolist(), index.tolist()) == ([0, 0, 1, 1, 1], [[1, 4], [2, 0]])
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [name for name, each in MODELS.items() if not each.attends])
 def test_a_model_is_checked_timed_and_weighed(name):
     twin, ours, stock, compiled = (measured := run_model(name)).rows
     assert all(row.timing and row.peak_bytes for row in (twin, ours, stock))
@@ -95,10 +94,48 @@ def test_a_model_is_checked_timed_and_weighed(name):
     assert measured.ratios["memory"] == ours.peak_bytes / stock.peak_bytes
 
 
-def test_an_attention_model_takes_one_line(monkeypatch):
-    conv = partial(GATConv, add_self_loops=False)
-    monkeypatch.setitem(MODELS, "mag-gat", ModelWorkload(MAG, converted, conv, (8, 8)))
-    assert statuses(run_model("mag-gat"))["untyped twin"] == "timed"
+@pytest.fixture
+def few_types(monkeypatch):
+    """Gives the heterogeneous models a graph of two edge types, since each type takes its time."""
+    tiny = Graphs("tiny", lambda scale: [convs.random_graph(2, 60, CPU)])
+    for name, workload in MODELS.items():
+        if isinstance(workload.graphs, Graphs):
+            monkeypatch.setitem(MODELS, name, replace(workload, graphs=tiny))
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if name.startswith("mag-")][1:])
+def test_an_attention_model_is_checked_timed_and_weighed(few_types, name):
+    twin, ours, stock, _ = run_model(name).rows
+    assert all(row.timing and row.peak_bytes for row in (twin, ours, stock))
+    assert 0 < ours.error < 1e-4 and 0 < stock.error < 1e-4
+
+
+def test_relational_attention_runs_on_the_graph_that_is_given():
+    settings = replace(SETTINGS, graph=graphs.synthetic("small", 20, (30, 0, 5)))
+    measured = run_model("codex-rgat", settings)
+    assert [row.status for row in measured.rows] == ["timed"] * 3 + ["skipped"]
+    assert "small (20 nodes, 70 edges, 6 types)" in measured.case.details
+
+
+def test_dropout_is_on_for_the_timing_and_off_for_the_checks(few_types, monkeypatch):
+    seen = []
+    change_ours(monkeypatch, models, seen.append)
+    monkeypatch.setattr(torch, "compile", lambda model, **_: seen.append(model) or model)
+    found = statuses(run_model("hetionet-gat-dropout", replace(SETTINGS, slow_peers=True)))
+    assert set(found.values()) == {"timed"}
+    modes = [{(x.dropout, x.training) for x in m.modules() if hasattr(x, "heads")} for m in seen]
+    assert modes == [{(0.3, True)}, {(0.3, False)}, {(0.3, True)}]
+
+
+def test_a_wrong_gradient_of_the_attention_alone_is_found(few_types, monkeypatch):
+    def spoil(model):
+        for name, each in model.named_parameters():
+            if name.endswith("att_src"):
+                each.register_hook(lambda grad: grad * 1.1)
+
+    change_ours(monkeypatch, models, spoil)
+    found = statuses(run_model("mag-gat"))
+    assert (found[OURS], found[STOCK]) == ("wrong", "timed")
 
 
 def test_the_convs_of_both_suites_are_fused():
@@ -194,12 +231,23 @@ def test_launches_are_counted_on_a_gpu():
     assert 0 < twin.launches < stock.launches and ours.launches > 0
 
 
-@pytest.mark.parametrize("name", [name for name in convs.LAYERS if name != "200-types"])
+QUICK_LAYERS = [
+    name for name, x in convs.LAYERS.items() if (x.types or 0) <= (3 if x.attends else 20)
+]
+
+
+@pytest.mark.parametrize("name", QUICK_LAYERS)
 def test_a_layer_is_checked_and_timed_in_each_variant(name):
     found = run_sweep(name, "100-edges")
     assert len({each.case.variant for each in found}) == 4
     for measured in found:
         assert all(row.timing and row.peak_bytes and 0 < row.error < 1e-5 for row in measured.rows)
+
+
+def test_flips_of_the_leaky_relu_do_not_count_as_errors():
+    options = {"without": ["new edges", "no gradients"], "precisions": [BFLOAT16], "widths": [64]}
+    (measured,) = run_sweep("gat-conv", "10k-edges", **options)
+    assert statuses(measured) == {OURS: "timed", STOCK: "timed"}
 
 
 @pytest.mark.parametrize(

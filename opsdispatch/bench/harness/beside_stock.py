@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch_geometric.nn import MessagePassing
 
 from opsdispatch import explain
 from opsdispatch.bench.harness.comparison import Comparison
@@ -39,6 +40,21 @@ def in_float64(tensors: Tensors) -> Tensors:
 def flattened(gradients: Iterable[Tensor | None]) -> list[Tensor]:
     """Each as one row, since a row of a weight's gradient can cancel. None has no elements."""
     return [torch.empty(0) if each is None else each.flatten() for each in gradients]
+
+
+def by_conv(model: Module, gradients: Iterable[Tensor | None]) -> list[Tensor]:
+    """The gradients of the model's parameters, with those of each conv as one row.
+
+    A softmax cancels some of an attention layer's altogether, such as that of the keys' bias. What
+    rounding leaves of them can only be judged against the rest.
+    """
+    convs = (each for each in model.modules() if isinstance(each, MessagePassing))
+    owners = {id(parameter): id(conv) for conv in convs for parameter in conv.parameters()}
+    groups: dict[int, list[Tensor]] = {}
+    for parameter, gradient in zip(model.parameters(), gradients, strict=True):
+        own = groups.setdefault(owners.get(id(parameter), id(parameter)), [])
+        own += [] if gradient is None else [gradient.flatten()]
+    return flattened(torch.cat(own) if own else None for own in groups.values())
 
 
 def error(got: Sequence[Tensor], expected: Sequence[Tensor]) -> float:

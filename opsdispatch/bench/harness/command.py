@@ -16,6 +16,7 @@ from opsdispatch.bench.harness import backends, chart, report, results
 from opsdispatch.bench.harness.comparison import Job
 from opsdispatch.bench.harness.results import Record
 from opsdispatch.bench.harness.settings import Settings
+from opsdispatch.bench.workloads.attention import GRAPHS
 from opsdispatch.bench.workloads.convs import LAYERS, SIZES
 from opsdispatch.bench.workloads.models import MODELS
 from opsdispatch.bench.workloads.ragged import PRECISIONS, WORKLOADS
@@ -31,8 +32,10 @@ def run(arguments: argparse.Namespace) -> int:
             print(f"{workload} at {shapes}\n  {workload.source}")
         for name, model in MODELS.items():
             print(f"{name}, for the suite models\n  {model.graphs.source}")
+        for name, graph in GRAPHS.items():
+            print(f"{name}, for the suite attention\n  {graph.source}")
         print(f"{', '.join(LAYERS)}, for the suite conv-sweep")
-        print("  a HeteroConv of SAGEConv with so many edge types, or one conv alone")
+        print("  a HeteroConv of so many edge types (SAGEConv unless named), or one conv alone")
         print(f"{', '.join(SIZES)}, for the suite conv-sweep\n  synthetic, with uniform ends")
         return 0
     machine, records = _saved(arguments) if arguments.from_json else _measured(arguments)

@@ -30,7 +30,7 @@ class Settings:
     precisions: Sequence[Precision] = ()
     workloads: Sequence[Workload] = ()
     names: Sequence[str] = ()  # every workload that was asked for, of whichever suite
-    scale: float | None = None  # of the whole models' graphs
+    scale: float | None = None  # of the graphs of whole models and of attention
     graph: Graph | None = None  # None: a synthetic one
     backend: str | None = None  # the request that our rows run under
     other_backends: Sequence[str] = ()  # each gets a row more beside the products

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch_geometric.nn import GATConv, GATv2Conv
 
 from opsdispatch.bench.harness import beside_stock
 from opsdispatch.bench.harness.beside_stock import OURS, STOCK, WARM_UP_CYCLES, listed, renewed
@@ -46,6 +47,7 @@ class Variant:
 
 
 VARIANTS = [Variant(new, gradients) for gradients in (True, False) for new in (False, True)]
+X_STEP, WEIGHT_STEP = 2**-3, 2**-6
 
 
 def jobs(settings: Settings) -> Iterator[Job]:
@@ -64,12 +66,28 @@ def _chosen(known: Collection[str], settings: Settings) -> list[str]:
     return [name for name in known if name in settings.names] or list(known)
 
 
+def _avoid_the_kink(layer: Module, features: Sequence[Tensor], precision: Precision) -> None:
+    """Rounding would flip a few of GAT's leaky ReLUs, and so move the gradients of whole rows.
+
+    Operands on a coarse grid make their inputs exact in float32. With fewer bits nothing does, and
+    the slope is set to 1, which takes the same work.
+    """
+    for tensors, step in (features, X_STEP), (layer.parameters(), WEIGHT_STEP):
+        for each in tensors:
+            each.detach().div_(step).round_().mul_(step)
+    if precision.tf32 or precision.dtype.itemsize < 4:
+        for conv in layer.modules():
+            if isinstance(conv, GATConv | GATv2Conv):
+                conv.negative_slope = 1.0
+
+
 class Problem:
     """A layer and its graph. The variants share one, since 200 convs are slow to construct."""
 
     def __init__(
-        self, layer: Layer, edges: int, width: int, dtype: torch.dtype, device: torch.device
+        self, layer: Layer, edges: int, width: int, precision: Precision, device: torch.device
     ) -> None:
+        dtype = precision.dtype
         self.graph = random_graph(layer.types or 1, edges, device)
         features = partial(torch.randn, dtype=dtype, device=device)
         x = {name: features(n, width, requires_grad=True) for name, n in self.graph.nodes.items()}
@@ -77,6 +95,9 @@ class Problem:
         self.x: Any = x if layer.types else listed(x)[0]
         self.edges: Any = self.graph.edges if layer.types else listed(self.graph.edges)[0]
         self.stock = layer.build(width).to(device, dtype)
+        self._attends = layer.attends
+        if layer.attends:
+            _avoid_the_kink(self.stock, listed(self.x), precision)
         self.ours = accelerate(copy.deepcopy(self.stock))
 
     def contender(self, name: str, layer: Module, variant: Variant) -> Contender:
@@ -103,9 +124,13 @@ class Problem:
         return [*(each.detach() for each in outs), *gradients]
 
     def _error(self, got: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
-        """By row for outputs and their inputs' gradients, and by tensor for the parameters'."""
+        """By row for outputs and their inputs' gradients, and by tensor or conv for parameters'."""
         rows = 2 * len(self.upstream)
-        ours, right = ([*x[:rows], *beside_stock.flattened(x[rows:])] for x in (got, expected))
+        is_by_conv = self._attends and len(expected) > rows
+        as_rows = (
+            partial(beside_stock.by_conv, self.stock) if is_by_conv else beside_stock.flattened
+        )
+        ours, right = ([*x[:rows], *as_rows(x[rows:])] for x in (got, expected))
         return beside_stock.error(ours, right)
 
 
@@ -124,7 +149,7 @@ class Sweep:
         self._latest: dict[object, tuple[int, Row]] = {}
 
     def _new_problem(self, name: str, edges: int) -> Problem:
-        return Problem(LAYERS[name], edges, self.width, self.precision.dtype, self.settings.device)
+        return Problem(LAYERS[name], edges, self.width, self.precision, self.settings.device)
 
     def measure(self, name: str, size: str, variant: Variant, is_last: bool) -> Comparison:
         edges, types = self.sizes[size], LAYERS[name].types
@@ -140,14 +165,17 @@ class Sweep:
         thinned = f" thinned to 1/{round(SIZES[size] / edges)}" if edges < SIZES[size] else ""
         details = f"{sum(problem.graph.nodes.values()):,} nodes and {edges:,} random edges"
         workload = f"{name} {size}{thinned}"
-        case = Case(workload, self.precision, self.width, self.width, str(variant), details)
+        # The tolerance is one product's. Attention also rounds its scores and its weights.
+        roundings = 3 if LAYERS[name].attends else 1
+        precision = replace(self.precision, tolerance=self.precision.tolerance * roundings)
+        case = Case(workload, precision, self.width, self.width, str(variant), details)
         comparison = compare(case, contenders, self.settings, memory=True)
         with torch.set_grad_enabled(variant.gradients):
             comparison = beside_stock.reported(comparison, problem.ours, problem.x, problem.edges)
         row = comparison.rows[0]
         ratios = {**comparison.ratios, **self._growth("edge", edges, row, (name, variant))}
         if types:
-            ratios |= self._growth("type", types, row, (size, variant))
+            ratios |= self._growth("type", types, row, (LAYERS[name].conv, size, variant))
         return replace(comparison, ratios=ratios)
 
     def _growth(self, unit: str, count: int, row: Row, series: object) -> dict[str, float]:

@@ -5,12 +5,14 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 from torch.nn.functional import mse_loss, silu
+from torch.utils.checkpoint import checkpoint
+from torch_geometric.nn import MessagePassing
 
 from opsdispatch.bench.harness import beside_stock
 from opsdispatch.bench.harness.beside_stock import OURS, STOCK, WARM_UP_CYCLES, listed, renewed
@@ -25,16 +27,29 @@ from opsdispatch.bench.harness.comparison import (
     prepared,
 )
 from opsdispatch.bench.harness.settings import Settings
-from opsdispatch.bench.workloads.models import MODELS, Untyped
+from opsdispatch.bench.oracles.models import NODE, edge_types
+from opsdispatch.bench.workloads.models import (
+    MODELS,
+    KnowledgeGraph,
+    Metadata,
+    ModelWorkload,
+    Untyped,
+)
 from opsdispatch.bench.workloads.ragged import FLOAT32, Precision
 from opsdispatch.bench.workloads.sampled import Batch, EdgeType
 from opsdispatch.nn import accelerate
 
-SCALES = {"cpu": 0.25, "cuda": 1.0}
 LOSS_SCALE = 1024  # of the checked step, whose gradients would underflow in float16
 
 Typed = tuple[dict[str, Tensor], dict[EdgeType, Tensor]]
-Inputs = tuple[Any, Any]  # features and edges, typed or not
+Inputs = tuple[Any, ...]  # features and edges, typed or not, and perhaps the edges' types
+
+
+class Data(NamedTuple):
+    metadata: Metadata
+    batches: Sequence[Inputs]
+    untyped: Sequence[Inputs]
+    details: str
 
 
 def jobs(settings: Settings) -> Iterator[Job]:
@@ -50,9 +65,7 @@ def measure(
     name: str, widths: Sequence[int], precision: Precision, settings: Settings
 ) -> Comparison:
     workload, device, dtype = MODELS[name], settings.device, precision.dtype
-    graphs = workload.graphs.make(settings.scale or SCALES[device.type])
-    batches = [_with_features(each, widths[0], dtype, device) for each in graphs]
-    metadata = list(graphs[0].nodes), list(graphs[0].edges)
+    metadata, batches, untyped, details = _data(workload, widths[0], dtype, settings)
     twin = Untyped(workload.conv, widths, torch.relu).to(device, dtype)
     # Among millions of ReLUs, rounding flips a few, and each moves a gradient by far more than the
     # tolerance. So gradients are checked on the same model with a smooth activation.
@@ -60,33 +73,40 @@ def measure(
         workload.typed(metadata, workload.conv, widths, activation).to(device, dtype)
         for activation in (torch.relu, silu)
     )
-    ours = accelerate(copy.deepcopy(stock))
-    x, edges = batches[-1]  # where each warm-up ends
-    exact = beside_stock.in_float64(x), edges
-    expected = cache(lambda: _results(copy.deepcopy(smooth).double(), *exact))
+    # Each contender's dropout draws other numbers, so it is on while timing and off for the checks.
+    smooth.train(not workload.has_dropout)
+    ours, compiled = accelerate(copy.deepcopy(stock)), cache(lambda: _compiled(stock))
+    inputs = batches[-1]  # where each warm-up ends
+    results = partial(_results, by_conv=workload.attends)
+
+    def exact() -> Inputs:
+        return beside_stock.in_float64(inputs[0]), *inputs[1:]
+
+    expected = cache(lambda: results(_in_float64(smooth, workload.attends), exact()))
     one_cycle, cycles = len(batches) - 1, WARM_UP_CYCLES * len(batches) - 1
     checked = partial(Contender, expected=expected, error=beside_stock.error)
     contenders = [
-        Contender("untyped twin", _steps(twin, list(map(_union, batches))), None, warm_up=cycles),
+        Contender("untyped twin", _steps(twin, untyped), None, warm_up=cycles),
         checked(
             OURS,
             _steps(ours, batches),
             plan=INCLUDED if len(batches) > 1 else REUSED,
             warm_up=cycles,
-            check=lambda: _results(accelerate(copy.deepcopy(smooth)), x, edges),
+            check=lambda: results(accelerate(copy.deepcopy(smooth)), inputs),
         ),
         checked(
             STOCK,
             _steps(stock, batches),
             is_peer=True,
             warm_up=one_cycle,
-            check=lambda: _results(smooth, x, edges),
+            check=lambda: results(smooth, inputs),
         ),
         # Only its output is checked, since compiling the smooth model would take minutes more.
         checked(
             "torch.compile",
-            prepared(lambda: _steps(_compiled(stock), batches)),
-            expected=lambda: listed(copy.deepcopy(stock).double()(*exact))[0].detach(),
+            prepared(lambda: _steps(compiled(), batches)),
+            expected=lambda: _evaluated(copy.deepcopy(stock).double(), exact()),
+            check=(lambda: _evaluated(compiled(), inputs)) if workload.has_dropout else None,
             is_peer=True,
             warm_up=cycles,
             skip=settings.slow(True),
@@ -94,9 +114,23 @@ def measure(
     ]
     # The tolerance is one layer's, and the errors of the layers and the loss add up.
     precision = replace(precision, tolerance=precision.tolerance * len(widths))
-    case = Case(name, precision, widths[0], widths[-1], details=_sizes(graphs))
+    case = Case(name, precision, widths[0], widths[-1], details=details)
     comparison = compare(case, contenders, settings, memory=True, launches=True)
-    return beside_stock.reported(comparison, ours, x, edges)
+    return beside_stock.reported(comparison, ours, *inputs)
+
+
+def _data(workload: ModelWorkload, width: int, dtype: torch.dtype, settings: Settings) -> Data:
+    device = settings.device
+    scale = settings.scale or (workload.cpu_scale if device.type == "cpu" else 1)
+    if isinstance(workload.graphs, KnowledgeGraph):
+        graph = (settings.graph or workload.graphs.make(scale)).copy_to(device)
+        untyped = torch.randn(graph.nodes, width, dtype=dtype, device=device), graph.edge_index
+        typed = *untyped, graph.edge_type
+        return Data(([NODE], edge_types(graph)), [typed], [untyped], str(graph))
+    graphs = workload.graphs.make(scale)
+    batches = [_with_features(each, width, dtype, device) for each in graphs]
+    metadata = list(graphs[0].nodes), list(graphs[0].edges)
+    return Data(metadata, batches, list(map(_union, batches)), _sizes(graphs))
 
 
 def _with_features(batch: Batch, width: int, dtype: torch.dtype, device: torch.device) -> Typed:
@@ -108,12 +142,8 @@ def _with_features(batch: Batch, width: int, dtype: torch.dtype, device: torch.d
 def _union(batch: Typed) -> tuple[Tensor, Tensor]:
     """The same nodes and edges as one graph without types."""
     x, edges = batch
-    firsts = dict(zip(x, itertools.accumulate(map(len, x.values()), initial=0), strict=False))
-    parts = [
-        torch.stack([index[0] + firsts[source], index[1] + firsts[target]])
-        for (source, _, target), index in edges.items()
-    ]
-    return torch.cat(listed(x)), torch.cat(parts, dim=1)
+    nodes = {name: len(rows) for name, rows in x.items()}
+    return torch.cat(listed(x)), Batch(nodes, edges).untyped()
 
 
 def _loss(first_type: Tensor) -> Tensor:
@@ -125,22 +155,40 @@ def _steps(model: Module, batches: Sequence[Inputs]) -> Callable[[], Tensor]:
     turns = itertools.cycle(batches)
 
     def step() -> Tensor:
-        x, edges = next(turns)
+        x, edges, *types = next(turns)
         model.zero_grad()
-        out = listed(model(x, renewed(edges) if len(batches) > 1 else edges))[0]
+        out = listed(model(x, renewed(edges) if len(batches) > 1 else edges, *types))[0]
         _loss(out).backward()
         return out.detach()
 
     return step
 
 
-def _results(model: Module, x: dict[str, Tensor], edges: dict[EdgeType, Tensor]) -> list[Tensor]:
+def _in_float64(model: Module, recomputes: bool) -> Module:
+    """A copy. Stock attention saves so much for each edge that it may fit only conv by conv."""
+    model = copy.deepcopy(model).double()
+    for conv in model.modules() if recomputes else ():
+        if isinstance(conv, MessagePassing):
+            conv.forward = partial(checkpoint, conv.forward, use_reentrant=False)
+    return model
+
+
+def _results(model: Module, inputs: Inputs, by_conv: bool) -> list[Tensor]:
     """The output of every node type, then the gradient of every parameter."""
     model.zero_grad()
-    outs = listed(model(x, edges))
+    outs = listed(model(*inputs))
     (_loss(outs[0]) * LOSS_SCALE).backward()
-    gradients = beside_stock.flattened(each.grad for each in model.parameters())
-    return [*(each.detach() for each in outs), *gradients]
+    grads = [each.grad for each in model.parameters()]
+    rows = beside_stock.by_conv(model, grads) if by_conv else beside_stock.flattened(grads)
+    return [*(each.detach() for each in outs), *rows]
+
+
+def _evaluated(model: Module, inputs: Inputs) -> list[Tensor]:
+    """The output of the first node type, without dropout."""
+    with torch.no_grad():
+        outs = listed(model.eval()(*inputs))
+    model.train()
+    return outs[:1]
 
 
 def _compiled(stock: Module) -> Any:

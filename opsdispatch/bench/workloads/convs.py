@@ -1,24 +1,54 @@
 """Single layers in stock PyG, on random graphs from tiny to large."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Linear, Module
-from torch_geometric.nn import GCNConv, GINConv, GraphConv, HeteroConv, SAGEConv
+from torch_geometric.nn import (
+    GATConv,
+    GATv2Conv,
+    GCNConv,
+    GINConv,
+    GraphConv,
+    HeteroConv,
+    SAGEConv,
+    TransformerConv,
+)
 
 from opsdispatch.bench.workloads.sampled import Batch, EdgeType
 
 MAX_NODE_TYPES = 10
 MIN_NODES = 10  # of each type
 MEAN_DEGREE = 10
+HEADS = 4
+
+
+def heads_of(width: int) -> int:
+    """Fewer than usual only for a width that they would not divide."""
+    return math.gcd(HEADS, width)
+
+
+def with_heads(conv: Callable[..., Module], k: int, n: int, **options: Any) -> Module:
+    """A conv whose heads together are `n` wide."""
+    return conv(k, n // heads_of(n), heads=heads_of(n), **options)
+
+
+# Self-loops make no sense between two types of nodes.
+GAT = partial(with_heads, GATConv, add_self_loops=False)
+GATV2 = partial(with_heads, GATv2Conv, add_self_loops=False)
+TRANSFORMER = partial(with_heads, TransformerConv)
 
 
 @dataclass(frozen=True)
 class Layer:
     conv: Callable[[int, int], Module]
     types: int | None = None  # the edge types of a HeteroConv; None for the conv alone
+    attends: bool = False
 
     def build(self, width: int) -> Module:
         if self.types is None:
@@ -36,6 +66,14 @@ LAYERS = {
     "graph-conv": Layer(GraphConv),
     "gcn-conv": Layer(GCNConv),
     "gin-conv": Layer(lambda k, n: GINConv(Linear(k, n))),
+    "gat-conv": Layer(partial(with_heads, GATConv), attends=True),
+    "gatv2-conv": Layer(partial(with_heads, GATv2Conv), attends=True),
+    "transformer-conv": Layer(TRANSFORMER, attends=True),
+    **{
+        f"{types}-types-{name}": Layer(conv, types, attends=True)
+        for name, conv in (("gat", GAT), ("gatv2", GATV2), ("transformer", TRANSFORMER))
+        for types in (3, 20, 200)
+    },
 }
 SIZES = {"100-edges": 100, "10k-edges": 10_000, "1m-edges": 1_000_000, "10m-edges": 10_000_000}
 

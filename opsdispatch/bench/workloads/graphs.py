@@ -1,6 +1,7 @@
 """The graph that the model suites run on: one from a file, or a synthetic one."""
 
 import gzip
+import math
 import zlib
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -83,8 +84,10 @@ def read(path: Path) -> Graph:
     return _with_inverses(name, len(nodes), len(relations), torch.tensor(numbers).view(-1, 3).T)
 
 
-def like_codex_m() -> Graph:
-    return synthetic("synthetic, with CoDEx-M's counts", *published_counts("codex-m"))
+def like_codex_m(scale: float = 1) -> Graph:
+    nodes, counts = published_counts("codex-m")
+    name = "synthetic, with CoDEx-M's counts" + (f" times {scale:g}" if scale != 1 else "")
+    return synthetic(name, max(2, int(nodes * scale)), tuple(math.ceil(n * scale) for n in counts))
 
 
 def synthetic(name: str, nodes: int, counts: tuple[int, ...]) -> Graph:

@@ -3,16 +3,28 @@
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from torch import Tensor
 from torch.nn import Module, ModuleDict, ModuleList
-from torch_geometric.nn import HeteroConv, LayerNorm, SAGEConv, to_hetero
+from torch_geometric.nn import (
+    HANConv,
+    HeteroConv,
+    HGTConv,
+    LayerNorm,
+    RGATConv,
+    SAGEConv,
+    to_hetero,
+)
 
-from opsdispatch.bench.workloads import hetionet, sampled
+from opsdispatch.bench.workloads import graphs, hetionet, sampled
+from opsdispatch.bench.workloads.convs import GAT, GATV2, TRANSFORMER, heads_of, with_heads
+from opsdispatch.bench.workloads.graphs import Graph
 from opsdispatch.bench.workloads.sampled import Batch, EdgeType, Schema
 
 BATCHES = 4
 MIN_SEEDS = 4
+DROPOUT = 0.3
 
 Activation = Callable[[Tensor], Tensor]
 Conv = Callable[..., Module]  # from the widths of its input and its output
@@ -58,6 +70,52 @@ class OverTables(Module):
         return x
 
 
+class OverMetadata(Module):
+    """Layers of a `kind` that takes all types at once. `conv` is only the twin's."""
+
+    def __init__(
+        self,
+        kind: Conv,
+        metadata: Metadata,
+        conv: Conv,
+        widths: Sequence[int],
+        activation: Activation,
+    ) -> None:
+        super().__init__()
+        sizes, self.activation = itertools.pairwise(widths), activation
+        self.layers = ModuleList(kind(k, n, metadata=metadata, heads=heads_of(n)) for k, n in sizes)
+
+    def forward(self, x: dict[str, Tensor], edges: dict[EdgeType, Tensor]) -> dict[str, Tensor]:
+        for layer in self.layers:
+            x = {name: self.activation(rows) for name, rows in layer(x, edges).items()}
+        return x
+
+
+class OverRelations(Module):
+    """Relational attention on a graph with a type for each edge. `conv` is only the twin's."""
+
+    def __init__(
+        self, metadata: Metadata, conv: Conv, widths: Sequence[int], activation: Activation
+    ) -> None:
+        super().__init__()
+        typed = partial(with_heads, RGATConv, num_relations=len(metadata[1]))
+        self.layers = ModuleList(itertools.starmap(typed, itertools.pairwise(widths)))
+        self.activation = activation
+
+    def forward(self, x: Tensor, edge_index: Tensor, edge_type: Tensor) -> Tensor:
+        for layer in self.layers:
+            x = self.activation(layer(x, edge_index, edge_type))
+        return x
+
+
+@dataclass(frozen=True)
+class KnowledgeGraph:
+    """One type of nodes. A graph from the command line takes its place."""
+
+    source: str
+    make: Callable[[float], Graph]
+
+
 @dataclass(frozen=True)
 class Graphs:
     source: str
@@ -67,33 +125,59 @@ class Graphs:
 
 @dataclass(frozen=True)
 class ModelWorkload:
-    graphs: Graphs
+    graphs: Graphs | KnowledgeGraph
     typed: Callable[[Metadata, Conv, Sequence[int], Activation], Module]
     conv: Conv  # the twin is made of it too
     widths: tuple[int, ...]  # of the features, then of each layer's output
+    attends: bool = False
+    has_dropout: bool = False
+    cpu_scale: float = 0.25  # less where stock PyG in float64 would not fit in a usual memory
 
 
-def _sampled(like: str, schema: Schema, seeds: int, fanouts: Sequence[int]) -> Graphs:
+def _sampled(
+    like: str, schema: Schema, seeds: int, fanouts: Sequence[int], batches: int = BATCHES
+) -> Graphs:
     """The seeds are of the first node type, which the loss is taken on."""
 
     def make(scale: float) -> list[Batch]:
         first, count = next(iter(schema.nodes)), max(MIN_SEEDS, int(seeds * scale))
-        return [sampled.sample(schema, first, count, fanouts) for _ in range(BATCHES)]
+        return [sampled.sample(schema, first, count, fanouts) for _ in range(batches)]
 
     return Graphs(f"simulated batches of {seeds:,} seeds, fanouts {fanouts}, after {like}", make)
 
 
 MAG = _sampled("ogbn-mag: Hu et al. 2020", sampled.MAG, 1024, [10, 10])
+IGB = _sampled("IGBH: Khatua et al. 2023", sampled.IGB, 256, [5, 10, 15], batches=2)
 TRIAL = _sampled("RelBench's rel-trial: Robinson et al. 2024", sampled.TRIAL, 512, [128, 64])
 SHOP = _sampled("RelBench's rel-hm: Robinson et al. 2024", sampled.SHOP, 512, [128, 64])
 HETIONET = Graphs(
     "a simulated graph with the counts of Hetionet v1.0: Himmelstein et al. 2017",
     lambda scale: [hetionet.simulate(scale)],
 )
+CODEX = KnowledgeGraph(
+    "--graph, or a synthetic one with the counts of CoDEx-M: Safavi and Koutra 2020",
+    graphs.like_codex_m,
+)
+
+_attending = partial(ModelWorkload, widths=(128, 128, 128), attends=True)
+_DROPPING = partial(GAT, dropout=DROPOUT)
 
 MODELS = {
     "mag-sage": ModelWorkload(MAG, converted, SAGEConv, (128, 64, 64)),
     "trial-sage": ModelWorkload(TRIAL, OverTables, SAGEConv, (128, 128, 128)),
     "shop-sage": ModelWorkload(SHOP, OverTables, SAGEConv, (128, 128, 128)),
     "hetionet-sage": ModelWorkload(HETIONET, converted, SAGEConv, (128, 128, 128)),
+    "mag-gat": _attending(MAG, converted, GAT),
+    "mag-gat-dropout": _attending(MAG, converted, _DROPPING, has_dropout=True),
+    "igb-gat": _attending(IGB, converted, GAT, widths=(1024, 512, 512, 512), cpu_scale=0.05),
+    "hetionet-gat": _attending(HETIONET, converted, GAT),
+    "hetionet-gat-dropout": _attending(HETIONET, converted, _DROPPING, has_dropout=True),
+    "hetionet-gatv2": _attending(HETIONET, converted, GATV2, cpu_scale=0.05),
+    "mag-transformer": _attending(MAG, converted, TRANSFORMER),
+    "mag-han": _attending(MAG, partial(OverMetadata, HANConv), GAT),
+    "mag-hgt": _attending(MAG, partial(OverMetadata, HGTConv), TRANSFORMER),
+    "hetionet-hgt": _attending(
+        HETIONET, partial(OverMetadata, HGTConv), TRANSFORMER, cpu_scale=0.05
+    ),
+    "codex-rgat": _attending(CODEX, OverRelations, GAT, widths=(64, 64, 64), cpu_scale=0.05),
 }

@@ -1,5 +1,6 @@
 """Mini-batches of a heterogeneous graph, as neighbour sampling gives them. They are simulated."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -21,6 +22,16 @@ class Batch:
     nodes: dict[str, int]
     edges: dict[EdgeType, Tensor]
 
+    def untyped(self) -> Tensor:
+        """All edges in one index, with the nodes numbered type after type."""
+        starts = itertools.accumulate(self.nodes.values(), initial=0)
+        firsts = dict(zip(self.nodes, starts, strict=False))
+        parts = [
+            torch.stack([index[0] + firsts[source], index[1] + firsts[target]])
+            for (source, _, target), index in self.edges.items()
+        ]
+        return torch.cat(parts, dim=1)
+
 
 # The node counts and rough mean degrees of ogbn-mag (Hu et al., 2020), with reverse edges.
 MAG = Schema(
@@ -33,6 +44,30 @@ MAG = Schema(
         ("institution", "rev_affiliated", "author"): 1,
         ("paper", "rev_writes", "author"): 6,
         ("field", "rev_topic", "paper"): 10,
+    },
+)
+# Likewise for the medium size of IGBH (Khatua et al., 2023).
+IGB = Schema(
+    {
+        "paper": 10_000_000,
+        "author": 15_000_000,
+        "institute": 23_000,
+        "field": 415_000,
+        "journal": 37_000,
+        "conference": 4_000,
+    },
+    {
+        ("paper", "cites", "paper"): 24,
+        ("paper", "written_by", "author"): 3,
+        ("author", "affiliated", "institute"): 470,
+        ("paper", "topic", "field"): 165,
+        ("paper", "published", "journal"): 100,
+        ("paper", "venue", "conference"): 30,
+        ("author", "rev_written_by", "paper"): 4,
+        ("institute", "rev_affiliated", "author"): 1,
+        ("field", "rev_topic", "paper"): 7,
+        ("journal", "rev_published", "paper"): 1,
+        ("conference", "rev_venue", "paper"): 1,
     },
 )
 
