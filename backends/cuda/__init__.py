@@ -6,6 +6,7 @@ from functools import partial
 import torch
 
 from opsdispatch.backends.cuda.ops import (
+    attention,
     chunk_states,
     convert,
     delta,
@@ -19,6 +20,7 @@ from opsdispatch.backends.cuda.ops import (
     segment_outer,
     sparse,
     tiling,
+    transpose,
     typed_sum,
 )
 from opsdispatch.backends.cuda.runtime.launches import join
@@ -57,6 +59,7 @@ def opsdispatch_backends() -> list[Backend]:
     ]
     kernels += delta.KERNELS + delta_gradients.KERNELS + chunk_states.KERNELS
     kernels += plans.KERNELS + graphs.KERNELS + convert.KERNELS + typed_sum.KERNELS
+    kernels += attention.KERNELS + transpose.KERNELS
     return [
         Backend(
             name="cuda",
