@@ -80,4 +80,4 @@ def _read(
     return term if isinstance(term, str) else attending.finish_gat(conv, term, root, bias, size)
 
 
-ADAPTERS[GATConv] = _ADAPTER = Adapter(pyg.GATConv, _read, attends=True)
+ADAPTERS[GATConv] = _ADAPTER = Adapter(pyg.GATConv, _read, multiplies_first=True, attends=True)

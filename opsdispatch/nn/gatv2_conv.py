@@ -71,4 +71,4 @@ def _read(
     return term if isinstance(term, str) else attending.finish_gat(conv, term, root, bias)
 
 
-ADAPTERS[GATv2Conv] = _ADAPTER = Adapter(pyg.GATv2Conv, _read, attends=True)
+ADAPTERS[GATv2Conv] = _ADAPTER = Adapter(pyg.GATv2Conv, _read, multiplies_first=True, attends=True)

@@ -1,5 +1,6 @@
 """`HANConv` by pairs: its attention across edge types skips the targets that have no edge."""
 
+from functools import partial
 from operator import index
 from typing import Any
 
@@ -8,9 +9,10 @@ import torch_geometric.nn as pyg
 from torch import Tensor
 from torch_geometric.typing import Adj, EdgeType, NodeType
 
+from opsdispatch._compat.modes import needs_operators
 from opsdispatch.dispatch import layer_log
 from opsdispatch.nn import fast_path
-from opsdispatch.nn.fusion import attending
+from opsdispatch.nn.fusion import attending, small, tuning
 from opsdispatch.nn.fusion.attention import Tensors
 from opsdispatch.nn.fusion.engine import Output, PlannedLayer
 from opsdispatch.nn.fusion.term import LINEARS, Attends, Term, dtype_in_product, read_graph
@@ -39,10 +41,18 @@ class HANConv(pyg.HANConv):
             return_semantic_attention_weights: also returns each node type's weights for its edge
                 types.
         """
+        given = x_dict, edge_index_dict, return_semantic_attention_weights
+        theirs = partial(pyg.HANConv.forward, self, *given)
+        if len(edge_index_dict) < tuning.HAN_TYPES and not needs_operators():
+            xs = [x for x in x_dict.values() if isinstance(x, Tensor) and x.dim() == 2] or [None]
+            most = tuning.HAN_ATTENDED / (self.out_channels + tuning.SOFTMAX_WIDTH)
+            most -= sum([x.shape[0] for x in xs if x is not None])
+            if out := small.try_pygs_code(self, xs[0], edge_index_dict.values(), most, theirs):
+                return out
         reason = self._why_unfused(x_dict, edge_index_dict)
         layer_log.note(self, reason)
         if reason:
-            return super().forward(x_dict, edge_index_dict, return_semantic_attention_weights)
+            return theirs()
         values = {key: self.proj[key](x) for key, x in x_dict.items()}
         terms = self._terms(values, edge_index_dict)
         layer = PlannedLayer("\n".join(["HANConv", *[f"{k}" for k in edge_index_dict]]), terms)

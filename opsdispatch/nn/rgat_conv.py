@@ -11,7 +11,7 @@ from torch.nn.functional import dropout, leaky_relu
 from opsdispatch.core.arguments import autocast, autocast_dtype
 from opsdispatch.dispatch import layer_log, requested_backend
 from opsdispatch.nn import fast_path, source_pairs
-from opsdispatch.nn.fusion import attending
+from opsdispatch.nn.fusion import attending, small, tuning
 from opsdispatch.nn.fusion.term import dtype_in_product
 from opsdispatch.nn.relational import multiply_parts
 from opsdispatch.ops.attention.composed import Span, SparsePattern
@@ -52,12 +52,19 @@ class RGATConv(pyg.RGATConv):
             return_attention_weights: with any bool, also returns the edges and their weights
                 `[E, heads]` before dropout.
         """
+        given = x, edge_index, edge_type, edge_attr, size, return_attention_weights
+        copied = self.in_channels * self.heads * self.out_channels
+        most = tuning.RGAT_COPIED / (copied + tuning.RGAT_EDGE_COST)
+        out = small.try_pygs_code(
+            self, x, [edge_index], most, lambda: pyg.RGATConv.forward(self, *given)
+        )
+        if out is not None:
+            return out
         call = self._read(x, edge_index, edge_type, size)
         edges = call.edge_features(edge_attr, self.heads * self.out_channels)
         layer_log.note(self, call.reason)
         if call.reason:
-            given = x, edge_index, edge_type, edge_attr, size, return_attention_weights
-            return super().forward(*given)
+            return pyg.RGATConv.forward(self, *given)
         nodes, returns = x.shape[0], isinstance(return_attention_weights, bool)
         spans, dtype = (0, nodes, 0, nodes), dtype_in_product(x)
         graph = Graph(index(self.num_relations), nodes, nodes, spans, True, sum_dtype(dtype))

@@ -93,4 +93,6 @@ def _finish(conv: Any, target: Any, out: Tensor) -> Tensor:
     return share * own + (1 - share) * out
 
 
-ADAPTERS[TransformerConv] = _ADAPTER = Adapter(pyg.TransformerConv, _read, attends=True)
+ADAPTERS[TransformerConv] = _ADAPTER = Adapter(
+    pyg.TransformerConv, _read, multiplies_first=True, attends=True
+)

@@ -4,6 +4,7 @@ Under `auto` they run PyG's code, and a bad index still gets our error.
 """
 
 import inspect
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -32,29 +33,60 @@ def is_small(
     adapter: Adapter, conv: Any, x: Any = None, edge_index: Any = None, *_: Any, **__: Any
 ) -> bool:
     source = x[0] if type(x) is tuple and x else x
-    if adapter.attends:
-        return False
     if needs_operators() or type(edge_index) is not Tensor or not isinstance(source, Tensor):
         return False
     if source.dtype not in _WIDE or source.dim() != 2 or edge_index.dim() != 2:
         return False
     device, (sources, width) = "cpu" if source.is_cpu else "gpu", source.shape
-    width = min(width, conv.out_channels) if adapter.multiplies_first else width
-    saved = (edge_index.shape[1] + sources) * (width - tuning.PLAN_WIDTH[device])
+    rows = edge_index.shape[1] + sources
+    if adapter.attends:
+        work = rows * (conv.heads * conv.out_channels + tuning.SOFTMAX_WIDTH)
+        is_little = work < tuning.LEAST_ATTENDED[device]
+    else:
+        width = min(width, conv.out_channels) if adapter.multiplies_first else width
+        saved = rows * (width - tuning.PLAN_WIDTH[device])
+        is_little = saved < tuning.LEAST_GATHERED[device][adapter.has_own_steps]
+    if adapter.multiplies_first and autocast_dtype(source):
+        return False
+    return is_little and _may_fall_back(edge_index)
+
+
+def _may_fall_back(like: Tensor) -> bool:
     return (
-        saved < tuning.LEAST_GATHERED[device][adapter.has_own_steps]
-        and (requested_backend(None) or selector.default_request()) == AUTO
+        (requested_backend(None) or selector.default_request()) == AUTO
         and bounds_mode() != "warn"
-        and is_eager(edge_index)
-        and not is_capturing(edge_index)
-        and not (adapter.multiplies_first and autocast_dtype(source))
+        and is_eager(like)
+        and not is_capturing(like)
     )
+
+
+def try_pygs_code(
+    layer: Any, x: Any, indices: Iterable[Any], most_edges: float, forward: Callable[[], Any]
+) -> Any:
+    """For a layer without an adapter: PyG's result on the CPU if that is quicker, or else None.
+
+    It is None as well if torch refuses the call, so that the fused path can name the cause.
+    """
+    if needs_operators() or not (isinstance(x, Tensor) and x.is_cpu and x.dtype in _WIDE):
+        return None
+    indices = list(indices)
+    if not indices or not all(type(each) is Tensor and each.dim() == 2 for each in indices):
+        return None
+    is_little = sum([each.shape[1] for each in indices]) < most_edges
+    if not (is_little and _may_fall_back(indices[0])) or autocast_dtype(x):
+        return None
+    try:
+        out = forward()
+    except (IndexError, RuntimeError):
+        return None
+    layer_log.note(layer, REASON)
+    return out
 
 
 def is_narrow(term: Term) -> bool:
     """Whether it has many edges whose rows are too narrow to repay their sorting."""
     device = "cpu" if term.source.is_cpu else "gpu"
-    is_thin = term.source.shape[1] <= tuning.PLAN_WIDTH[device]
+    is_thin = term.attention is None and term.source.shape[1] <= tuning.PLAN_WIDTH[device]
     if not is_thin or needs_operators():  # a compiler would guard on the number of edges
         return False
     return term.edge_index.shape[1] > tuning.FREE_EDGES[device]
@@ -65,7 +97,8 @@ def run_small(
 ) -> Tensor:
     """On the CPU, torch refuses a bad index itself, so the check waits until it has."""
     forward = adapter.pyg_class.forward
-    if not edge_index.is_cpu or (adapter.multiplies_first and _may_be_bad(edge_index, len(x))):
+    drops = conv.__dict__.get("add_self_loops") if adapter.attends else adapter.multiplies_first
+    if not edge_index.is_cpu or (drops and _may_be_bad(edge_index, x)):
         _check(forward, conv, x, edge_index, *args, **kwargs)
     try:
         out: Tensor = forward(conv, x, edge_index, *args, **kwargs)
@@ -79,9 +112,10 @@ def run_small(
     return out
 
 
-def _may_be_bad(edge_index: Tensor, nodes: int) -> bool:
+def _may_be_bad(edge_index: Tensor, x: Any) -> bool:
     if edge_index.numel() == 0:
         return False
+    nodes = min(len(each) for each in x if each is not None) if type(x) is tuple else len(x)
     least, most = torch.aminmax(edge_index)
     return int(least) < 0 or int(most) >= nodes
 

@@ -74,7 +74,7 @@ class Adapter(NamedTuple):
     has_own_steps: bool = False
     """Each edge type takes some of torch's operations even when it is fused."""
     multiplies_first: bool = False
-    """PyG's code drops some edges unchecked, and then gathers products and not features."""
+    """PyG's code may drop some edges unchecked, and gathers products and not features."""
     attends: bool = False
 
 

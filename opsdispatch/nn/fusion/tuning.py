@@ -24,6 +24,15 @@ PLAN_WIDTH = {"cpu": 4, "gpu": 8}
 # figure is for a conv that has steps of its own for each edge type. On a GPU, checking the edges
 # for PyG's code costs about what a plan does, so the others stay fused unless they are narrow.
 LEAST_GATHERED = {"cpu": (4e5, 6e5), "gpu": (-4e6, 4e7)}
+# Likewise for a conv that attends, whose softmax costs PyG as much as so many more features. On a
+# GPU it takes PyG more launches than a plan does.
+SOFTMAX_WIDTH = 8
+LEAST_ATTENDED = {"cpu": 1.5e5, "gpu": 0}
+# On the CPU, HAN repays its plan from so many edge types, or so many numbers as above.
+HAN_TYPES, HAN_ATTENDED = 6, 3e5
+# PyG's RGAT copies a weight for each edge, and is quicker only while those have so few numbers.
+# The rest of its work for an edge counts as the second figure.
+RGAT_COPIED, RGAT_EDGE_COST = 1e6, 200
 # The other convs pay for a plan together if they are so many, less a half for each output.
 LEAST_TYPES = 2
 # What each of them saves of the host's time then pays for sorting so many edges.
