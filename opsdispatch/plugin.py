@@ -77,8 +77,9 @@ back_order, seed, scale, slope, dropout)`
     d_vector, d_bias, d_edge)`, each like its tensor and None if that is. `d_value`, `d_bias` and
     `d_edge` may be None anyhow. Segment `first_source + s` of `back_ptr` lists the positions that
     read the term's source `s`: entry `t` is position `back_order[t]`, of segment `back_index[t]` of
-    `ptr`. A row whose scores are all `-inf` adds zeros to every gradient. Rows of `d_bias` and
-    `d_edge` that no position reads are left as they are.
+    `ptr`. A row of finite operands whose `bias` is all `-inf` adds zeros to every gradient. No two
+    positions read the same row of `bias` or `edge`, and one that none reads keeps what its gradient
+    held.
 
 `scan(out, x, ptr)`
     Both are `[batches, length, width]`, in floats or int64, and `ptr` cuts each batch's length. The

@@ -28,7 +28,10 @@ torch.manual_seed(0)
 X, W = torch.randn(4, 4), torch.randn(2, 4, 4)
 RGCN, HGT = pyg.RGCNConv(4, 4, 2), pyg.HGTConv(4, 4, METADATA, heads=2)
 SUMS = pyg.HeteroConv(
-    {("a", str(n), "a"): pyg.SAGEConv(4, 4) if n else pyg.GCNConv(4, 4) for n in range(4)}
+    {
+        ("a", str(n), "a"): conv(4, 4)
+        for n, conv in enumerate([pyg.GCNConv, pyg.GATConv, *[pyg.SAGEConv] * 3])
+    }
 )
 
 

@@ -9,6 +9,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves, tree_map
 
 from opsdispatch import accelerate
+from opsdispatch.nn.fusion import loops, small
 from opsdispatch.plans import bounds
 from opsdispatch.plans import graph as graph_plans
 
@@ -26,15 +27,31 @@ OPTIONS = {
     "featureless weighted sum": {"aggr": "sum"},
     "fast featureless sum": {"aggr": "sum"},
 }
-KINDS = [*OPTIONS, "hgt", "hgt with some edge types"]
+METADATA = ["a", "b"], EDGE_TYPES
+BY_TYPE = {
+    "hgt": lambda: pyg.HGTConv(16, 16, METADATA, 2),
+    "hgt with some edge types": lambda: pyg.HGTConv(16, 16, METADATA, 2),
+    "han": lambda: pyg.HANConv(16, 16, METADATA, 2),
+    "gat and its kin": lambda: pyg.HeteroConv(
+        {
+            EDGE_TYPES[0]: pyg.GATConv(16, 8, 2),
+            EDGE_TYPES[1]: pyg.TransformerConv(16, 8, 2),
+            EDGE_TYPES[2]: pyg.GATv2Conv(16, 8, 2, add_self_loops=False),
+        }
+    ),
+}
+GROUPINGS = {"rgat": "across-relation", "rgat within relations": "within-relation"}
+KINDS = [*OPTIONS, *BY_TYPE, *GROUPINGS]
 every_kind = pytest.mark.parametrize("kind", KINDS)
 
 
 class Relational(torch.nn.Module):
     def __init__(self, kind):
         super().__init__()
-        conv = pyg.FastRGCNConv if "fast" in kind else pyg.RGCNConv
-        self.convs = torch.nn.ModuleList(conv(16, 16, RELATIONS, **OPTIONS[kind]) for _ in range(2))
+        conv, options = pyg.FastRGCNConv if "fast" in kind else pyg.RGCNConv, OPTIONS.get(kind)
+        if kind in GROUPINGS:
+            conv, options = pyg.RGATConv, {"attention_mechanism": GROUPINGS[kind]}
+        self.convs = torch.nn.ModuleList(conv(16, 16, RELATIONS, **options) for _ in range(2))
 
     def forward(self, x, edge_index, edge_type, *edge_weight):
         for conv in self.convs:
@@ -54,10 +71,9 @@ def weighted(conv, x, edge_index, edge_type, edge_weight):
 
 
 class Attention(torch.nn.Module):
-    def __init__(self):
+    def __init__(self, kind):
         super().__init__()
-        metadata = ["a", "b"], EDGE_TYPES
-        self.convs = torch.nn.ModuleList(pyg.HGTConv(16, 16, metadata, 2) for _ in range(2))
+        self.convs = torch.nn.ModuleList(BY_TYPE[kind]() for _ in range(2))
 
     def forward(self, x_dict, edge_index_dict):
         for conv in self.convs:
@@ -66,7 +82,7 @@ class Attention(torch.nn.Module):
 
 
 def models(kind, device):
-    theirs = (Attention() if "hgt" in kind else Relational(kind)).double().to(device)
+    theirs = (Attention(kind) if kind in BY_TYPE else Relational(kind)).double().to(device)
     return accelerate(copy.deepcopy(theirs)), theirs
 
 
@@ -79,7 +95,7 @@ def inputs(kind, device, spread=5):
     def edges():
         return torch.randint(spread, (2, EDGES)).to(device)
 
-    if "hgt" in kind:
+    if kind in BY_TYPE:
         edge_types = EDGE_TYPES[1:] if "some" in kind else EDGE_TYPES
         return {key: values(NODES, 16) for key in "ab"}, {key: edges() for key in edge_types}
     x = None if "featureless" in kind else values(NODES, 16)
@@ -130,7 +146,8 @@ def as_if_captured(monkeypatch, poisoned_allocations):
         plans.append(find(*args))
         return plans[-1]
 
-    monkeypatch.setattr(graph_plans, "is_capturing", lambda tensor: True)
+    for module in graph_plans, loops, small:
+        monkeypatch.setattr(module, "is_capturing", lambda tensor: True)
     monkeypatch.setattr(graph_plans, "current_plan", listen)
     yield
     assert plans and all(plan.counts is not None for plan in plans)

@@ -17,7 +17,7 @@ def arguments(name, dtype):
         return x, (x, types[:40])
     if name == "HeteroDictLinear":
         return x, ({"a": x, "b": other},)
-    if name == "HGTConv":
+    if name in ("HGTConv", "HANConv"):
         return x, ({"a": x, "b": other}, dict(zip(EDGE_TYPES, edges.chunk(3, 1), strict=True)))
     return x, (x, edges, types)
 
@@ -30,6 +30,8 @@ def arguments(name, dtype):
         ("RGCNConv", {"num_relations": 3}),
         ("FastRGCNConv", {"num_relations": 3, "num_bases": 2}),
         ("HGTConv", {"metadata": (["a", "b"], EDGE_TYPES), "heads": 2}),
+        ("HANConv", {"metadata": (["a", "b"], EDGE_TYPES), "heads": 2}),
+        ("RGATConv", {"num_relations": 3, "heads": 2}),
     ],
 )
 def test_a_step_matches_pyg(on_vulkan, name, options):
@@ -47,10 +49,13 @@ def test_a_step_matches_pyg(on_vulkan, name, options):
     torch.testing.assert_close(ours, step(torch_geometric.nn, torch.float64), rtol=1e-4, atol=1e-4)
 
 
-def test_a_hetero_conv_matches_pyg(on_vulkan):
+@pytest.mark.parametrize("name", ["SAGEConv", "GATConv", "GATv2Conv", "TransformerConv"])
+def test_a_hetero_conv_matches_pyg(on_vulkan, name):
+    options = {"heads": 2, "add_self_loops": False} if "GAT" in name else {}
+
     def step(library, dtype):
         torch.manual_seed(0)
-        convs = {key: library.SAGEConv(12, 10) for key in EDGE_TYPES}
+        convs = {key: getattr(library, name)(12, 10, **options) for key in EDGE_TYPES}
         layer, (x, given) = library.HeteroConv(convs).to(dtype), arguments("HGTConv", dtype)
         out = torch.cat(list(layer(*given).values()))
         grads = torch.autograd.grad(out.square().sum(), [x, *layer.parameters()])

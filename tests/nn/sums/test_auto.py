@@ -10,12 +10,15 @@ from opsdispatch import explain, use_backend
 from opsdispatch.nn.fusion import small, tuning
 
 pytestmark = pytest.mark.usefixtures("auto")
-every_conv = pytest.mark.parametrize("name", ["SAGEConv", "GraphConv", "GCNConv", "GINConv"])
+every_conv = pytest.mark.parametrize(
+    "name",
+    ["SAGEConv", "GraphConv", "GCNConv", "GINConv", "GATConv", "GATv2Conv", "TransformerConv"],
+)
 
 
 @pytest.fixture(autouse=True)
 def _the_cpus_limits_everywhere(monkeypatch):
-    for table in tuning.LEAST_GATHERED, tuning.PLAN_WIDTH:
+    for table in tuning.LEAST_GATHERED, tuning.LEAST_ATTENDED, tuning.PLAN_WIDTH:
         monkeypatch.setitem(table, "gpu", table["cpu"])
 
 

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import opsdispatch
 from opsdispatch import explain, use_backend
-from opsdispatch.nn.fusion import tuning
+from opsdispatch.nn.fusion import small, tuning
 
 
 def han(sums, in_channels=8, **options):
@@ -184,3 +184,14 @@ def test_a_backend_without_the_kernel(sums, without_attention, case):
     with use_backend(without_attention):
         ran = sums.check(sums.converted(stock), stock, batch)
     assert {each.backend for each in ran} == {without_attention}
+
+
+@pytest.mark.usefixtures("auto")
+def test_auto_leaves_a_small_graph_to_pyg_and_still_names_a_bad_index(sums, case):
+    stock, batch = case("cpu")
+    ours = sums.converted(stock)
+    assert sums.check(ours, stock, batch, unfused=[""]).layers[0].reason == small.REASON
+    edges = batch[1] if isinstance(batch[1], torch.Tensor) else next(iter(batch[1].values()))
+    edges[0, 2] = -1
+    with pytest.raises(ValueError, match=r"Conv: .*edge_index\[0\]\[2\] is -1"):
+        ours(*batch)
