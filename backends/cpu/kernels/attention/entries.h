@@ -12,11 +12,14 @@ struct entries {
     int32_t *starts;     /* for each row, and one more for the end */
     int32_t *owners;     /* each entry's row */
     real_bits *is_later; /* all ones, but for the first entry of a row */
+    /* NULL, or an address for each entry that the loops over rows prefetch as they go. It serves
+     * the few numbers that a later task reads at random, which it would otherwise wait for. */
+    const int64_t *aside;
 };
 
 /* A bound on the scratch that any task takes. */
 static int64_t attention_scratch_bytes(const struct attention *job, int64_t room) {
-    enum { LISTS = 12, BY_HEAD = 8 };
+    enum { LISTS = 9, BY_HEAD = 7 }; /* the most pieces of each kind that a task takes */
     int64_t bytes = LISTS * piece_bytes((room + GATHER_LOOKAHEAD) * sizeof(int64_t)) +
                     BY_HEAD * piece_bytes(room * job->padded_heads * REAL_BYTES);
     /* Each may be read once, and have its gradient written. */
@@ -70,9 +73,33 @@ static int64_t *take_numbers(struct entries *entries) {
 static int64_t *read_numbers(struct entries *entries, const struct attention *job,
                              const void *index, struct span positions, int64_t first) {
     int64_t *restrict numbers = take_numbers(entries);
-    for (int64_t entry = 0; entry < positions.count; entry++)
-        numbers[entry] = index_at(job, index, positions.start + entry) - first;
+    const int64_t size = job->form.is_int32 ? sizeof(int32_t) : sizeof(int64_t);
+    const void *from = (const char *)index + positions.start * size;
+    /* The processor loses track of a stream that is read in such short bursts. */
+    prefetch_near(address((intptr_t)from + 2 * ATTENTION_ENTRIES * size), positions.count * size);
+    const int32_t *as_int32 = from;
+    const int64_t *as_int64 = from;
+    if (job->form.is_int32)
+        for (int64_t i = 0; i < positions.count; i++) numbers[i] = as_int32[i] - first;
+    else
+        for (int64_t i = 0; i < positions.count; i++) numbers[i] = as_int64[i] - first;
     return numbers;
+}
+
+/* For the positions one task further on, the addresses `origin + index[position] * step`. It is
+ * NULL near the end of the term. */
+static const int64_t *coming_addresses(struct entries *entries, const struct attention *job,
+                                       const void *index, struct span positions,
+                                       const struct side *side, intptr_t origin, int64_t step) {
+    positions.start += ATTENTION_ENTRIES;
+    if (positions.start + positions.count > side_offset(side, side->rows)) return NULL;
+    int64_t *addresses = read_numbers(entries, job, index, positions, 0);
+    for (int64_t i = 0; i < positions.count; i++) addresses[i] = origin + addresses[i] * step;
+    return addresses;
+}
+
+INLINE void prefetch_aside(const struct entries *entries, int64_t entry) {
+    if (entries->aside) __builtin_prefetch(address(entries->aside[entry]));
 }
 
 /* Room for a number for each head of `count` entries or rows. */

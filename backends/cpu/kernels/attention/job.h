@@ -88,7 +88,7 @@ static struct attention_operands operands_of(const struct attention *job,
     };
 }
 
-/* Reads the first 11 arguments. */
+/* Reads the 11 arguments that both primitives have, in the order of ops/attention.py. */
 static enum status read_attention(struct attention *job, const struct call *call) {
     const int64_t *argument = call->arguments;
     const int64_t *outs = address(argument[2]), *row_counts = address(argument[4]);

@@ -96,30 +96,46 @@ INLINE struct layout as_runs(const struct layout *layout) {
     return (struct layout){layout->dtype, 1, padded_row(layout), padded_row(layout)};
 }
 
-INLINE void stage_rows_as(const enum dtype dtype, real *to, const struct operand from,
-                          const int64_t *numbers, struct span span, bool adds) {
-    const struct layout runs = as_runs(from.layout);
-    const int64_t row_bytes = from.row_step * element_size(dtype), ahead = prefetched_bytes(&from);
+/* Some rows of an operand: those that `numbers` lists, or without that each row in its place. */
+struct selection {
+    struct operand from;
+    const int64_t *numbers;
+};
+
+INLINE const char *selected_row(const enum dtype dtype, const struct selection *rows, int64_t i) {
+    const int64_t bytes = rows->from.row_step * element_size(dtype);
+    if (!rows->numbers) return rows->from.data + i * bytes;
+    prefetch_near(rows->from.data + rows->numbers[i + GATHER_LOOKAHEAD] * bytes,
+                  min(bytes, GATHER_PREFETCH_BYTES));
+    return rows->from.data + rows->numbers[i] * bytes;
+}
+
+INLINE vec load_sum(const enum dtype dtype, const char *row, const char *addend, int64_t at,
+                    int64_t count) {
+    vec value = load_as(dtype, row, at, count);
+    return addend ? value + load_as(dtype, addend, at, count) : value;
+}
+
+INLINE void stage_rows_as(const enum dtype dtype, real *to, const struct selection rows,
+                          const struct selection addends, struct span span) {
+    const struct layout runs = as_runs(rows.from.layout);
     for (int64_t i = span.start; i < span.start + span.count; i++) {
-        if (numbers) prefetch_near(from.data + numbers[i + GATHER_LOOKAHEAD] * row_bytes, ahead);
-        const char *row = from.data + (numbers ? numbers[i] : i) * row_bytes;
+        const char *row = selected_row(dtype, &rows, i);
+        const char *addend = addends.numbers ? selected_row(dtype, &addends, i) : NULL;
         for (int64_t run = 0; run < runs.heads; run++, to += runs.padded) {
-            int64_t first = run * from.head_step, column = 0;
-            for (; column + LANES <= runs.width; column += LANES) {
-                vec value = load_as(dtype, row, first + column, LANES);
-                store(to + column, adds ? load(to + column) + value : value);
-            }
-            if (column == runs.width) continue;
-            vec value = load_as(dtype, row, first + column, runs.width - column);
-            store(to + column, adds ? load(to + column) + value : value);
+            int64_t first = run * rows.from.head_step, column = 0;
+            for (; column + LANES <= runs.width; column += LANES)
+                store(to + column, load_sum(dtype, row, addend, first + column, LANES));
+            int64_t rest = runs.width - column;
+            if (rest) store(to + column, load_sum(dtype, row, addend, first + column, rest));
         }
     }
 }
 
-/* Converts the rows in `span`, or those that `numbers` lists there. */
-static void stage_rows(real *to, const struct operand *from, const int64_t *numbers,
-                       struct span span, bool adds) {
-    WITH_CONSTANT_DTYPE(from->layout->dtype, stage_rows_as, to, *from, numbers, span, adds);
+/* Converts the rows in `span`, and adds `addends` if it has numbers. Both have one layout. */
+static void stage_rows(real *to, struct selection rows, struct selection addends,
+                       struct span span) {
+    WITH_CONSTANT_DTYPE(rows.from.layout->dtype, stage_rows_as, to, rows, addends, span);
 }
 
 /* Room for `rows` of the operand, which is the tensor itself unless that is staged. */
@@ -134,7 +150,8 @@ static struct dense place_for_rows(struct arena *arena, const struct operand *op
 
 static struct dense read_rows(struct arena *arena, const struct operand *from, struct span rows) {
     struct dense dense = place_for_rows(arena, from, rows);
-    if (is_staged(from->layout)) stage_rows(dense.data, from, NULL, rows, false);
+    if (is_staged(from->layout))
+        stage_rows(dense.data, (struct selection){*from}, (struct selection){0}, rows);
     return dense;
 }
 
@@ -175,9 +192,11 @@ static struct gathered gather_rows(struct arena *arena, const struct operand *fr
         for (int64_t i = 0; i < count + GATHER_LOOKAHEAD; i++) rows[i] = data + numbers[i] * step;
         return (struct gathered){rows, from->head_step, ahead};
     }
-    struct dense staged = dense_at(take_reals(arena, count * padded_row(from->layout)), from->layout);
-    stage_rows(staged.data, from, numbers, (struct span){0, count}, false);
-    if (addend) stage_rows(staged.data, addend, addend_numbers, (struct span){0, count}, true);
+    const struct layout *layout = from->layout;
+    struct dense staged = dense_at(take_reals(arena, count * padded_row(layout)), layout);
+    stage_rows(staged.data, (struct selection){*from, numbers},
+               addend ? (struct selection){*addend, addend_numbers} : (struct selection){0},
+               (struct span){0, count});
     for (int64_t i = 0; i < count + GATHER_LOOKAHEAD; i++)
         rows[i] = staged.data + min(i, count) * staged.row_step;
     return (struct gathered){rows, staged.head_step, 0};

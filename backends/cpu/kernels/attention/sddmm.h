@@ -39,6 +39,7 @@ INLINE void pair_entries(const enum pairing pairing, real *out, const struct ent
                          const struct sddmm job) {
     for (int64_t entry = 0; entry < entries.count; entry++, out += entries.padded_heads) {
         prefetch_near(job.other.rows[entry + GATHER_LOOKAHEAD], job.other.prefetched_bytes);
+        prefetch_aside(&entries, entry);
         const real *own = job.own.data + entries.owners[entry] * job.own.row_step;
         const real *other = job.other.rows[entry];
         vec sums[HEAD_LANES];

@@ -1,4 +1,4 @@
-/* The steps of a softmax over each row's entries, its derivative, and dropout. */
+/* The steps of a softmax over each row's entries, and of its derivative. */
 #pragma once
 
 #include <math.h>
@@ -11,7 +11,7 @@ static void find_peaks(real *peaks, const struct entries entries, const real *sc
     const head_vec lowest = for_all_heads(LOWEST_REAL);
     head_vec peak = lowest;
     FOR_ENTRY_HEADS(entries) {
-        /* Two steps that depend on the entry before, where choosing by the mask would take more. */
+        /* The cap restarts the peak at a row's first entry, and is quicker than a choice. */
         head_mask is_later = (head_mask){0} + entries.is_later[entry];
         head_vec score = larger_heads(load_heads(scores + at), lowest);
         head_vec cap = pick_heads(is_later, for_all_heads(INFINITY), lowest);
@@ -74,24 +74,4 @@ static void merge_summaries(struct summary whole, struct summary first, int64_t 
         whole.peaks[head] = peak, whole.totals[head] = total;
         whole.means[head] = total == 0 ? weighted : weighted / total;
     }
-}
-
-/* What dropout multiplies each weight by. The numbers are SplitMix64's, as the contract has it. */
-static real *draw_dropout(struct entries *entries, const struct attention *job, int64_t position) {
-    const uint64_t increment = 0x9E3779B97F4A7C15, kept_from = (uint64_t)job->kept_from << 32;
-    const int64_t count = entries->count, heads = entries->heads, step = entries->padded_heads;
-    const real choices[] = {0, job->kept_factor};
-    real *factors = take_by_head(entries, count);
-    if (heads < step) memset(factors, 0, count * step * REAL_BYTES);
-    /* Without padding, all the factors are one run. */
-    const int64_t runs = heads < step ? count : 1, length = heads < step ? heads : count * heads;
-    uint64_t state = job->seed + (uint64_t)position * heads * increment;
-    for (int64_t run = 0; run < runs; run++)
-        for (int64_t i = 0; i < length; i++) {
-            uint64_t z = state += increment;
-            z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9;
-            z = (z ^ z >> 27) * 0x94D049BB133111EB;
-            factors[run * step + i] = choices[(z ^ z >> 31) >= kept_from];
-        }
-    return factors;
 }

@@ -48,6 +48,10 @@ static void load_sources(struct sources *own, const struct target_pass *by_targe
     const struct attention_task *first = &by_target->queue.tasks[term->target_tasks.start];
     const int64_t shift = first->first_kept - first->positions.start, *positions = own->positions;
     const real *all_kept = by_target->kept;
+    const int64_t bytes = kept_size(by_target) * REAL_BYTES;
+    const intptr_t origin = (intptr_t)all_kept + shift * bytes;
+    own->entries.aside = coming_addresses(&own->entries, job, job->back_order, task->positions,
+                                          &term->sources, origin, bytes);
     FOR_ENTRY_HEADS(entries) {
         const real *kept = all_kept + (positions[entry] + shift) * 2 * step + head;
         store_heads(weights + at, load_heads(kept));
@@ -119,9 +123,10 @@ static void source_gradients_task(const void *shared, int64_t number, void *scra
 static enum status run_by_source(const struct target_pass *by_target, const struct call *call) {
     const struct attention *job = by_target->job;
     struct source_pass pass = {by_target};
-    int64_t slot_size = padded_row(&job->value) + (job->form.is_keyless ? 0 : padded_row(&job->key));
+    int64_t slot_size = padded_row(&job->value);
+    if (!job->form.is_keyless) slot_size += padded_row(&job->key);
     enum status status = fill_queue(&pass.queue, job, true, slot_size);
-    int64_t threads = threads_for(call, job, pass.queue.cost);
+    int64_t threads = attention_threads(call, job, pass.queue.cost);
     for (int64_t g = 0; g < job->term_count && status == DONE; g++) {
         const struct attention_term *term = &job->terms[g];
         status = prepare_output(&term->grads.value, term->sources.rows, threads);
@@ -129,7 +134,7 @@ static enum status run_by_source(const struct target_pass *by_target, const stru
             status = prepare_output(&term->grads.key, term->sources.rows, threads);
     }
     if (status == DONE)
-        status = run_tasks(source_gradients_task, &pass, pass.queue.task_count, threads,
+        status = run_queue(source_gradients_task, &pass, &pass.queue, threads,
                            attention_scratch_bytes(job, pass.queue.room));
     free(pass.queue.tasks), free(pass.queue.slots);
     return status;

@@ -31,6 +31,7 @@ INLINE void spmm_tile(const enum summing summing, const int heads, const int vec
     UNROLLED for (int i = 0; i < heads * vectors; i++) sums[i] = (vec){0};
     for (int64_t entry = start; entry < end; entry++)
         for (int64_t round = 0; round < rounds; round++) {
+            prefetch_aside(entries, entry);
             const real *weights = job->weights + entry * entries->padded_heads + head + round;
             const int64_t first = (head + round) * head_step + column;
             const real *other = job->other.rows[entry] + first;

@@ -120,7 +120,8 @@ static enum status run_by_target(struct target_gradients *gradients, const struc
     const bool has_vector = job->form.score == SCORE_GATV2;
     gradients->d_vectors = allocate(has_vector ? tasks : 0, size * REAL_BYTES);
     if (!gradients->d_vectors) return OUT_OF_MEMORY;
-    status = run_tasks(target_gradients_task, gradients, tasks, pass->threads, pass->scratch_bytes);
+    status = run_queue(target_gradients_task, gradients, &pass->queue, pass->threads,
+                       pass->scratch_bytes);
     if (status == DONE && has_vector)
         status = run_tasks(add_d_vector_task, gradients, job->term_count,
                            useful_threads(call, (double)MOVE_COST * tasks * size), 0);

@@ -4,6 +4,7 @@
  * their scores, and merges the parts' summaries. The main pass then treats a part as a row. */
 #pragma once
 
+#include "attention/dropout.h"
 #include "attention/sddmm.h"
 #include "attention/softmax.h"
 
@@ -49,7 +50,13 @@ static void load_targets(struct targets *own, const struct target_pass *pass,
     own->value = own->key = gather_rows(arena, &given->key, sources, count, key_edge, own->edges);
     if (!form->is_keyless || value_edge != key_edge)
         own->value = gather_rows(arena, &given->value, sources, count, value_edge, own->edges);
-    if (form->has_bias) own->bias = gather_rows(arena, &given->bias, own->edges, count, NULL, NULL);
+    if (form->has_bias) {
+        own->bias = gather_rows(arena, &given->bias, own->edges, count, NULL, NULL);
+        int64_t step = form->heads * REAL_BYTES;
+        intptr_t origin = (intptr_t)given->bias.data - term->first_edge * step;
+        entries->aside = coming_addresses(entries, job, job->order, task->positions, &term->targets,
+                                          origin, step);
+    }
     own->query = read_rows(arena, &given->query, task->rows);
     if (pass->is_backward) own->d_out = read_rows(arena, &term->out, task->rows);
     if (form->score == SCORE_GATV2)
@@ -58,8 +65,8 @@ static void load_targets(struct targets *own, const struct target_pass *pass,
     if (form->has_dropout) own->dropout = draw_dropout(entries, job, task->positions.start);
 }
 
-/* Multiplies `values` by the slope of `leaky` at each additive score. Without them, it finds the
- * scores themselves. */
+/* Multiplies `values` by the slope of `leaky` at each `q + k + b`. Without `values` it multiplies
+ * those sums themselves, which gives the additive scores. */
 INLINE void apply_gates(real *out, const struct targets own, const real *values) {
     const real slope = own.job->slope;
     FOR_ENTRY_HEADS(own.entries) {
@@ -160,7 +167,10 @@ static void summarise_hub_task(const void *shared, int64_t number, void *scratch
     const int64_t heads = pass->job->padded_heads, step = queue->slot_size;
     struct summary part = summary_at(queue->slots + task->slot * step, heads);
     summarise(part, &own);
-    sum_by_row(part.means, own.entries, own.scores, own.grads); /* unused going forward */
+    if (pass->is_backward)
+        sum_by_row(part.means, own.entries, own.scores, own.grads);
+    else
+        memset(part.means, 0, heads * REAL_BYTES);
     if (ends_hub(task))
         merge_summaries(summary_of_hub(pass, task->hub),
                         summary_at(queue->slots + task->hub->first_slot * step, heads),
@@ -199,19 +209,19 @@ static enum status start_target_pass(struct target_pass *pass, const struct call
     enum status status = fill_queue(queue, job, false, max(padded_row(result), summary_size));
     if (status != DONE) return status;
     int64_t kept = 0;
-    for (struct attention_task *task = queue->tasks; task < queue->tasks + queue->task_count; task++) {
+    for (int64_t number = 0; number < queue->task_count; number++) {
+        struct attention_task *task = &queue->tasks[number];
         task->first_kept = kept;
         if (task->hub || task->term->sources.ptr) kept += task->positions.count;
     }
     pass->scratch_bytes = attention_scratch_bytes(job, queue->room);
-    pass->threads = threads_for(call, job, queue->cost);
+    pass->threads = attention_threads(call, job, queue->cost);
     pass->summaries = allocate(queue->hub_count, summary_size * REAL_BYTES);
     pass->kept = allocate(kept, kept_size(pass) * REAL_BYTES);
     if (!pass->summaries || !pass->kept) return OUT_OF_MEMORY;
     status = prepare_for_scatter(pass->kept, kept * kept_size(pass) * REAL_BYTES, pass->threads);
     if (status != DONE || queue->hub_count == 0) return status;
-    return run_tasks(summarise_hub_task, pass, queue->task_count, pass->threads,
-                     pass->scratch_bytes);
+    return run_queue(summarise_hub_task, pass, queue, pass->threads, pass->scratch_bytes);
 }
 
 static void free_target_pass(struct target_pass *pass) {

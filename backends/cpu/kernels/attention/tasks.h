@@ -55,7 +55,8 @@ static void cut_side(struct attention_queue *queue, const struct attention_term 
         queue->room = max(queue->room, max(rows.count, min(entries, ATTENTION_ENTRIES)));
         queue->cost += entries + rows.count;
         if (entries <= ATTENTION_ENTRIES) {
-            queue->tasks[queue->task_count++] = (struct attention_task){term, rows, {start, entries}};
+            queue->tasks[queue->task_count++] =
+                (struct attention_task){term, rows, {start, entries}};
             continue;
         }
         int64_t size = block_size(entries, ATTENTION_ENTRIES, 1);
@@ -92,9 +93,34 @@ static enum status fill_queue(struct attention_queue *queue, const struct attent
     return queue->slots ? DONE : OUT_OF_MEMORY;
 }
 
-static int64_t threads_for(const struct call *call, const struct attention *job, int64_t cost) {
+static int64_t attention_threads(const struct call *call, const struct attention *job,
+                                 int64_t cost) {
     int64_t width = padded_row(&job->query) + padded_row(&job->out) + 8 * job->padded_heads;
     return useful_threads(call, (double)MOVE_COST * width * cost);
+}
+
+struct task_batches {
+    task_function *run;
+    const void *pass;
+    int64_t tasks, size;
+};
+
+static void run_batch(const void *shared, int64_t batch, void *scratch) {
+    const struct task_batches *batches = shared;
+    struct span tasks = nth_block(batch, batches->size, batches->tasks);
+    for (int64_t task = tasks.start; task < tasks.start + tasks.count; task++)
+        batches->run(batches->pass, task, scratch);
+}
+
+/* A thread takes several tasks in a row, since each prefetches for the next. */
+static enum status run_queue(task_function *run, const void *pass,
+                             const struct attention_queue *queue, int64_t threads,
+                             int64_t scratch_bytes) {
+    enum { LARGEST_BATCH = 16 };
+    int64_t tasks = queue->task_count;
+    int64_t size = min(LARGEST_BATCH, tasks / (threads * TASKS_PER_THREAD) + 1);
+    return run_tasks(run_batch, &(struct task_batches){run, pass, tasks, size},
+                     divide_up(tasks, size), threads, scratch_bytes);
 }
 
 static enum status prepare_output(const struct operand *out, int64_t rows, int64_t threads) {

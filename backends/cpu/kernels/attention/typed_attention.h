@@ -31,8 +31,7 @@ static enum status typed_attention(const struct call *call) {
     for (int64_t g = 0; g < job.term_count && status == DONE; g++)
         status = prepare_output(&job.terms[g].out, job.terms[g].targets.rows, pass.threads);
     if (status == DONE)
-        status = run_tasks(attend_task, &pass, pass.queue.task_count, pass.threads,
-                           pass.scratch_bytes);
+        status = run_queue(attend_task, &pass, &pass.queue, pass.threads, pass.scratch_bytes);
     free_target_pass(&pass);
     free(job.terms);
     return status;
