@@ -155,6 +155,68 @@ static void check_typed_sum(enum dtype dtype, int64_t width, bool to_pairs, bool
     free(x), free(addend);
 }
 
+/* One type, whose last target and first source are hubs, and a target with no segment. The values
+ * are all 1 and the edges 0, so a target with entries gets 1 whatever its weights are. */
+static void check_attention(enum dtype dtype, struct attention_form form) {
+    enum { TARGETS = SEGMENTS + 1, SOURCES = 3, HUB = ROWS - 20 };
+    const int64_t heads = form.heads, d = form.value_width, key_row = heads * form.key_width;
+    const int64_t value_row = form.is_shared ? d : heads * d, type_ptr[] = {0, SEGMENTS};
+    const int64_t back_starts[] = {0, HUB, HUB, ROWS};
+    int64_t *ptr = memcpy(guarded(sizeof PTR), PTR, sizeof PTR);
+    int64_t *back_ptr = memcpy(guarded(sizeof back_starts), back_starts, sizeof back_starts);
+    const bool wide = !form.is_int32;
+    void *index = guarded(ROWS * index_size(wide)), *owner = guarded(ROWS * index_size(wide));
+    void *order = guarded(ROWS * index_size(wide));
+    for (int64_t p = 0; p < ROWS; p++) {
+        put(wide, index, p, p < HUB ? 0 : SOURCES - 1), put(wide, order, p, p);
+        put(wide, owner, p, segment_at(ptr, SEGMENTS, p));
+    }
+    struct attention_tensors both[2]; /* the operands and their gradients */
+    for (int i = 0; i < 2; i++)
+        both[i] = (struct attention_tensors){
+            AT(tensor(dtype, TARGETS * key_row)),
+            form.is_keyless ? 0 : AT(tensor(dtype, SOURCES * key_row)),
+            AT(tensor(dtype, SOURCES * value_row)),
+            form.score == SCORE_GATV2 ? AT(tensor(dtype, key_row)) : 0,
+            form.has_bias ? AT(tensor(REAL_DTYPE, ROWS * heads)) : 0,
+            form.has_edge ? AT(guarded(ROWS * key_row * element_size(dtype))) : 0,
+        };
+    for (int64_t i = 0; i < SOURCES * value_row; i++)
+        store_one(dtype, address(both[0].value), i, 1);
+    char *out = tensor(dtype, TARGETS * heads * d);
+
+    const struct given_attention_term term = {both[0], .entries = ROWS};
+    const double numbers[] = {0.5, 0.25, 0x1p-32}; /* so little dropout that all are kept */
+    const int64_t outs[] = {AT(out)}, row_counts[] = {TARGETS, SOURCES}, seed = 5;
+    struct call call = {dtype, 3, {AT(&form), AT(numbers), AT(outs), AT(&term), AT(row_counts), 1,
+                                   AT(ptr), AT(index), AT(order), AT(type_ptr), AT(&seed),
+                                   AT(&both[1]), AT(back_ptr), AT(owner), AT(order)}};
+    expect(OPS.typed_attention(&call) == DONE, "attention's status", heads, d);
+    expect(OPS.typed_attention_gradients(&call) == DONE, "its gradients' status", heads, d);
+    for (int64_t i = 0; i < TARGETS * heads * d; i++) {
+        int64_t row = form.is_shared ? i / d % TARGETS : i / (heads * d);
+        bool has_entries = row < SEGMENTS && PTR[row] < PTR[row + 1];
+        expect(fabs(load_one(dtype, out, i) - has_entries) < 1e-4, "attention", heads, d);
+    }
+    for (int64_t i = 0; i < TARGETS * key_row; i++)
+        expect(fabs(load_one(dtype, address(both[1].query), i)) < 1e-3, "d_query", heads, d);
+}
+
+static void check_attention_forms(enum dtype dtype, int64_t heads, int64_t d, bool is_int32) {
+    const struct attention_form forms[] = {
+        {heads, d, d, SCORE_DOT, .has_bias = 1, .has_edge = 1, .has_dropout = 1},
+        {heads, d + 1, d, SCORE_DOT},
+        {heads, d, d, SCORE_DOT, .is_keyless = 1, .is_shared = 1},
+        {heads, 1, d, SCORE_ADDITIVE, .has_bias = 1, .is_shared = is_int32, .has_dropout = 1},
+        {heads, d, d, SCORE_GATV2, .has_bias = 1, .has_edge = is_int32, .is_keyless = 1},
+    };
+    for (size_t i = 0; i < sizeof forms / sizeof *forms; i++) {
+        struct attention_form form = forms[i];
+        form.is_int32 = is_int32;
+        check_attention(dtype, form);
+    }
+}
+
 /* The groups end within a task, within a vector and at once. */
 static void check_grouped_add(enum dtype dtype, enum dtype source) {
     enum { GROUPS = 4 };
@@ -360,6 +422,9 @@ int main(void) {
             check_scans(dtype, parts[i][0], parts[i][1], i % 2);
         }
         check_scans(dtype, 1, 1, true);
+        static const int64_t head_shapes[][2] = {{1, 1}, {5, 3}, {4, 32}, {4, 16}, {1, 144}};
+        for (size_t i = 0; i < sizeof head_shapes / sizeof *head_shapes; i++)
+            check_attention_forms(dtype, head_shapes[i][0], head_shapes[i][1], i % 2);
         check_groups(dtype);
         check_grouped_add(dtype, REAL_DTYPE);
         check_grouped_add(REAL_DTYPE, dtype);

@@ -55,7 +55,7 @@ class Call:
         is_shared, key_row = "shared" in form, heads * self.key_width
         out_shape = (heads, targets, width) if is_shared else (targets, heads * width)
         self.d_outs = [draw(*out_shape) for _ in range(2)]
-        self.terms = [
+        self.terms: list[tuple[Any, ...]] = [
             (
                 draw(*out_shape) if "dot" in form else draw(targets, key_row),
                 None if "keyless" in form else draw(sources, key_row),
