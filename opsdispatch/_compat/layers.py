@@ -113,26 +113,26 @@ def has_generated_updater(cls: Any) -> bool:
     return cls.edge_updater is generated and generated is not cls._orig_edge_updater
 
 
-_module_hooks, _message_hooks = itemgetter(*_MODULE_HOOKS), itemgetter(*_MESSAGE_HOOKS)
+_module_hooks = itemgetter(*_MODULE_HOOKS)
+_step_hooks = itemgetter(*_MESSAGE_HOOKS, *_EDGE_HOOKS * CAN_INSPECT_EDGES)
 
 
-def unhooked_children(layer: Any, *names: str) -> list[tuple[Any, dict[str, Any]]] | None:
-    """Each child with its parameters, or None if one or `propagate` has anything of the user's.
+def unhooked_parts(layer: Any) -> tuple[list[Any], list[Any]] | None:
+    """The children's classes, and the layer's and their parameters, with None for absent ones.
 
-    It is the checks above in fewer steps, for eager code.
+    It is None if a step of the layer has a hook, or a child has one or another `forward`.
     """
     own = layer.__dict__
-    if not CAN_INSPECT or any(_GLOBAL_HOOKS) or any(_message_hooks(own)):
+    if not CAN_INSPECT or any(_GLOBAL_HOOKS) or any(_step_hooks(own)):
         return None
-    found, children = [], own["_modules"]
-    for name in names:
-        if (child := children.get(name)) is None:
-            return None
-        state = child.__dict__
-        if any(_module_hooks(state)) or "forward" in state:
-            return None
-        found.append((child, state["_parameters"]))
-    return found
+    children, parameters = own["_modules"].values(), [*own["_parameters"].values()]
+    for child in children:
+        if child is not None:
+            state = child.__dict__
+            if any(_module_hooks(state)) or "forward" in state:
+                return None
+            parameters += state["_parameters"].values()
+    return [*map(type, children)], parameters
 
 
 def own_parameters(module: Any) -> Iterable[torch.Tensor | None]:

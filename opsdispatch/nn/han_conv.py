@@ -43,10 +43,9 @@ class HANConv(pyg.HANConv):
         """
         given = x_dict, edge_index_dict, return_semantic_attention_weights
         theirs = partial(pyg.HANConv.forward, self, *given)
-        if len(edge_index_dict) < tuning.HAN_TYPES and not needs_operators():
-            xs = [x for x in x_dict.values() if isinstance(x, Tensor) and x.dim() == 2] or [None]
-            most = tuning.HAN_ATTENDED / (self.out_channels + tuning.SOFTMAX_WIDTH)
-            most -= sum([x.shape[0] for x in xs if x is not None])
+        if len(edge_index_dict) < tuning.HAN_TYPES and x_dict and not needs_operators():
+            xs, most = list(x_dict.values()), tuning.HAN_ATTENDED
+            most = most / (self.out_channels + tuning.SOFTMAX_WIDTH) - sum(map(len, xs))
             if out := small.try_pygs_code(self, xs[0], edge_index_dict.values(), most, theirs):
                 return out
         reason = self._why_unfused(x_dict, edge_index_dict)

@@ -9,7 +9,7 @@ from torch.compiler import is_compiling
 
 from opsdispatch.dispatch import layer_log
 from opsdispatch.nn import fast_path
-from opsdispatch.nn.fusion import small, tuning
+from opsdispatch.nn.fusion import small, tuning, usual
 from opsdispatch.nn.fusion.apart import run_apart, runs_apart
 from opsdispatch.nn.fusion.engine import Output, kind_of, run_outputs
 from opsdispatch.nn.fusion.term import ADAPTERS, Adapter, Term
@@ -36,7 +36,7 @@ def run_conv(conv: Any, adapter: Adapter, *args: Any) -> Tensor:
     """
     if small.is_small(adapter, conv, *args):
         return small.run_small(adapter, conv, *args)
-    term = adapter.read(conv, *args)
+    term = usual.read(adapter, conv, args, {})
     if isinstance(term, str):
         return _run_pygs_code(adapter, conv, term, args, {})
     layer_log.note(conv, "")
@@ -115,7 +115,7 @@ def _adapted(call: Call, are_few: bool) -> Term | str | None:
         return None
     if (are_few or adapter.has_own_steps) and small.is_small(adapter, conv, *args, **kwargs):
         return small.REASON
-    term = adapter.read(conv, *args, **kwargs)
+    term = usual.read(adapter, conv, args, kwargs)
     if isinstance(term, str):
         return term
     if runs_apart(term) or small.is_narrow(term):

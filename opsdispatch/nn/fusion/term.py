@@ -16,7 +16,6 @@ from opsdispatch._compat.modes import may_be_recomputed
 from opsdispatch.core.arguments import autocast_dtype
 from opsdispatch.dispatch import requested_backend
 from opsdispatch.nn import fast_path
-from opsdispatch.nn.fusion import usual
 from opsdispatch.nn.fusion.attention import Tensors
 from opsdispatch.nn.fusion.backends import why_no_kernels
 from opsdispatch.reference.attention import Form
@@ -81,30 +80,6 @@ class Adapter(NamedTuple):
 ADAPTERS: dict[type, Adapter] = {}
 
 
-def read_call(
-    conv: Any,
-    pyg_class: Any,
-    x: Any,
-    edge_index: Any,
-    edge_weight: Any = None,
-    size: Any = None,
-    lin: str | None = None,
-    root_lin: str | None = None,
-) -> Term | str:
-    """The term of a conv that sums or averages, or why PyG's own code must run.
-
-    `lin` and `root_lin` name the children that multiply the aggregate and the targets. PyG has its
-    own results or errors for all that is refused here.
-    """
-    is_usual = lin is not None and root_lin is not None and edge_weight is None and size is None
-    if is_usual and (known := usual.recognise(conv, pyg_class, x, edge_index, lin, root_lin)):
-        return Term(*known)
-    term = _checked(conv, pyg_class, x, edge_index, edge_weight, size, lin, root_lin)
-    if is_usual and type(term) is Term and term.root is not None and term.edge_index is edge_index:
-        usual.remember(conv, term)
-    return term
-
-
 def read_graph(
     conv: Any, pyg_class: Any, x: Any, edge_index: Any, size: Any, node_dims: tuple[int, ...]
 ) -> tuple[Tensor, Any, int, Tensor, bool] | str:
@@ -136,16 +111,21 @@ def read_graph(
     return source, target, targets, edge_index, type(aggr) is pyg.MeanAggregation
 
 
-def _checked(
+def read_call(
     conv: Any,
     pyg_class: Any,
     x: Any,
     edge_index: Any,
-    edge_weight: Any,
-    size: Any,
-    lin: str | None,
-    root_lin: str | None,
+    edge_weight: Any = None,
+    size: Any = None,
+    lin: str | None = None,
+    root_lin: str | None = None,
 ) -> Term | str:
+    """The term of a conv that sums or averages, or why PyG's own code must run.
+
+    `lin` and `root_lin` name the children that multiply the aggregate and the targets. PyG has its
+    own results or errors for all that is refused here.
+    """
     given = read_graph(conv, pyg_class, x, edge_index, size, node_dims=(0, -2))
     if isinstance(given, str):
         return given

@@ -1,6 +1,7 @@
 """GAT, GATv2 and Transformer convs, alone and in both wrappers, beside stock PyG's."""
 
 import copy
+import functools
 import io
 import itertools
 import pickle
@@ -469,3 +470,37 @@ def test_plan_with_loops_is_reused_but_never_stale(sums, monkeypatch, conv):
     index.numpy()[:] = index.flip(0).numpy().copy()
     sums.check(ours, stock, (x, index))
     assert len(built) == 2
+
+
+def patch_class(cls, name):
+    def patch(conv, monkeypatch):
+        before = getattr(cls, name)
+        twice = functools.wraps(before)(lambda *args, **kwargs: 2 * before(*args, **kwargs))
+        monkeypatch.setattr(cls, name, twice)
+
+    return patch
+
+
+LATER_CHANGES = {
+    "slope": lambda conv, _: setattr(conv, "negative_slope", 0.7),
+    "eval": lambda conv, _: conv.eval(),
+    "loops": lambda conv, _: setattr(conv, "add_self_loops", True),
+    "new parameter": lambda conv, _: setattr(conv, "att_src", torch.nn.Parameter(2 * conv.att_dst)),
+    "new bias": lambda conv, _: setattr(conv, "bias", torch.nn.Parameter(torch.ones(8).double())),
+    "no residual": lambda conv, _: setattr(conv, "res", None),
+    "new child": lambda conv, _: setattr(conv, "res", torch.nn.Tanh()),
+    "patched child class": patch_class(pyg.Linear, "forward"),
+    "patched class": patch_class(pyg.GATConv, "message"),
+    **{name: lambda conv, _, change=change: change(conv) for name, change in CUSTOMISED.items()},
+}
+
+
+@pytest.mark.parametrize("name", LATER_CHANGES)
+def test_a_change_between_calls_is_noticed(sums, monkeypatch, name):
+    stock = CONVS["gat"](residual=True, bias=False, dropout=float(name == "eval")).double()
+    ours, ((x, _), index) = sums.converted(stock), graph("cpu")
+    before = [ours(x, index) for _ in range(2)][-1]
+    for model in (stock, ours)[: 1 if "patched" in name else 2]:
+        LATER_CHANGES[name](model, monkeypatch)
+    assert not torch.allclose(stock(x, index), before)
+    assert_close(ours(x, index), stock(x, index))
