@@ -13,7 +13,7 @@ from torch_geometric.typing import Adj, EdgeType, Metadata, NodeType
 from opsdispatch.core.arguments import autocast, autocast_dtype
 from opsdispatch.core.reach import tied_for_ddp
 from opsdispatch.dispatch import layer_log, requested_backend
-from opsdispatch.nn import fast_path, source_pairs
+from opsdispatch.nn import fast_path, hgt_folding, source_pairs
 from opsdispatch.nn.hetero_dict_linear import HeteroDictLinear
 from opsdispatch.nn.hetero_linear import HeteroLinear
 from opsdispatch.nn.relational import multiply_parts
@@ -61,17 +61,26 @@ class HGTConv(torch_geometric.nn.HGTConv):
             result: dict[NodeType, Tensor | None] = super().forward(x_dict, edge_index_dict)
             return result
 
-        if not (kqv_dict := self._project(x_dict)):
+        edge_types = list(edge_index_dict.keys())
+        xs = hgt_folding.foldable(self.kqv_lin, x_dict) if edge_types else None
+        rows = xs or self._project(x_dict)
+        if not rows:
             return {}
-        counts = {key: kqv.shape[0] for key, kqv in kqv_dict.items()}
-        kqv = (
-            torch.cat(list(kqv_dict.values())) if len(counts) > 1 else next(iter(kqv_dict.values()))
-        )
-        if edge_index_dict:
-            plan = _plan(counts, edge_index_dict, kqv)
-            attended = plan.spoil_if_faulty(self._attend(kqv, plan, list(edge_index_dict.keys())))
-        else:  # no edge type joins any two of these node types
-            attended = kqv.new_zeros(kqv.shape[0], self.out_channels)
+        counts, like = {key: each.shape[0] for key, each in rows.items()}, next(iter(rows.values()))
+        if not edge_types:  # no edge type joins any two of these node types
+            attended = like.new_zeros(sum(counts.values()), self.out_channels)
+        else:
+            plan, backend = _plan(counts, edge_index_dict, like), requested_backend(None)
+            transforms = self._transforms(edge_types)
+            if xs and hgt_folding.is_cheaper(plan, self.out_channels // self.heads):
+                sources = [edge_type[0] for edge_type in edge_types]
+                term = hgt_folding.project(self.kqv_lin, xs, plan, sources, transforms, backend)
+            else:
+                term = _transformed(
+                    self._project(x_dict) if xs else rows, plan, transforms, backend
+                )
+            attended = source_pairs.attend(plan, Form("dot", self.heads), Operands(*term), backend)
+            attended = plan.spoil_if_faulty(attended)
         gathered = torch.nn.functional.gelu(attended)
         by_type = zip(counts, gathered.split(list(counts.values())), strict=True)
         received = {key: rows for key, rows in by_type if key in self.dst_node_types}
@@ -123,25 +132,11 @@ class HGTConv(torch_geometric.nn.HGTConv):
                 return reason
         return ""
 
-    def _attend(self, kqv: Tensor, plan: GraphPlan, edge_types: list[EdgeType]) -> Tensor:
-        heads, backend = self.heads, requested_backend(None)
-        keys, queries, values = kqv.chunk(3, dim=1)
-        key_weight, value_weight = (
-            self._by_type(lin, edge_types) for lin in (self.k_rel, self.v_rel)
-        )
+    def _transforms(self, edge_types: list[EdgeType]) -> tuple[Tensor, Tensor]:
+        """The weights for the keys, with the scores' scale, and those for the values."""
+        keys, values = (self._by_type(lin, edge_types) for lin in (self.k_rel, self.v_rel))
         priors = torch.cat([self.p_rel["__".join(edge_type)] for edge_type in edge_types])
-        key_weight = key_weight * (priors / math.sqrt(key_weight.shape[2]))[:, :, None, None]
-
-        senders = plan.targets_to_pairs()
-        cast, by_head = autocast_dtype(kqv), plan.by_type_and_part(heads)
-
-        def by_pair(rows: Tensor, weight: Tensor) -> Tensor:
-            own = weighted_sum(autocast(rows, cast), None, senders, backend)
-            return multiply_parts(own, autocast(weight, cast), *by_head, backend)
-
-        keys, values = by_pair(keys, key_weight), by_pair(values, value_weight)
-        term = Operands(queries.to(keys.dtype), keys, values)
-        return source_pairs.attend(plan, Form("dot", heads), term, backend)
+        return keys * (priors / math.sqrt(keys.shape[2]))[:, :, None, None], values
 
     def _by_type(self, linear: HeteroLinear, edge_types: list[EdgeType]) -> Tensor:
         """The weights of these edge types, as `[types, heads, depth, depth]`."""
@@ -155,12 +150,33 @@ class HGTConv(torch_geometric.nn.HGTConv):
         if out.shape[-1] != x.shape[-1]:
             return out
         share = self.skip[node_type].sigmoid()
+        if x.dtype == out.dtype == share.dtype:
+            return torch.lerp(x, out, share)
         mixed: Tensor = share * out + (1 - share) * x
         return mixed
 
 
+def _transformed(
+    kqv_dict: dict[NodeType, Tensor],
+    plan: GraphPlan,
+    transforms: tuple[Tensor, Tensor],
+    backend: str,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The queries by node, and the keys and values by pair."""
+    parts = list(kqv_dict.values())
+    keys, queries, values = (torch.cat(parts) if len(parts) > 1 else parts[0]).chunk(3, dim=1)
+    cast, by_head = autocast_dtype(keys), plan.by_type_and_part(transforms[0].shape[1])
+
+    def by_pair(rows: Tensor, weight: Tensor) -> Tensor:
+        own = weighted_sum(autocast(rows, cast), None, plan.targets_to_pairs(), backend)
+        return multiply_parts(own, autocast(weight, cast), *by_head, backend)
+
+    keys, values = by_pair(keys, transforms[0]), by_pair(values, transforms[1])
+    return queries.to(keys.dtype), keys, values
+
+
 def _plan(
-    counts: dict[NodeType, int], edge_index_dict: dict[EdgeType, Adj], kqv: Tensor
+    counts: dict[NodeType, int], edge_index_dict: dict[EdgeType, Adj], like: Tensor
 ) -> GraphPlan:
     firsts = dict(zip(counts, itertools.accumulate(counts.values(), initial=0), strict=False))
     spans = []
@@ -169,7 +185,7 @@ def _plan(
             if node_type not in counts:
                 raise KeyError(f"HGTConv: x_dict has no '{node_type}', which {edge_type} needs")
             spans += [firsts[node_type], counts[node_type]]
-    nodes = kqv.shape[0]
-    graph = Graph(len(edge_index_dict), nodes, nodes, tuple(spans), True, sum_dtype(kqv.dtype))
+    nodes = sum(counts.values())
+    graph = Graph(len(edge_index_dict), nodes, nodes, tuple(spans), True, sum_dtype(like.dtype))
     edge_indices = [fast_path.unwrapped(each) for each in edge_index_dict.values()]
     return find_plan("HGTConv", edge_indices, None, graph, with_transpose=True)

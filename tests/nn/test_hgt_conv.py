@@ -5,10 +5,35 @@ import torch
 from torch.testing import assert_close
 from torch_geometric import EdgeIndex
 
+from opsdispatch import explain
+from opsdispatch.nn.fusion import tuning
+
 
 @pytest.fixture
 def name():
     return "HGTConv"
+
+
+@pytest.fixture(autouse=True, params=[False, True], ids=["projected", "folded"])
+def is_folded(request, monkeypatch):
+    """Graphs as small as these fold their weights only if told to."""
+    if request.param:
+        monkeypatch.setattr(tuning, "LEAST_SAVING", {"cpu": 0, "gpu": 0})
+        monkeypatch.setattr(tuning, "HGT_FOLDED_ROWS", 1000)
+    return request.param
+
+
+def test_folding_leaves_only_the_output_to_a_grouped_product(device, case, is_folded):
+    c = case(device)
+    ran = [each.op for each in explain(c.ours, *c.inputs)]
+    assert (ran.count("grouped_matmul"), ran.count("typed_attention")) == (2 - is_folded, 1)
+
+
+def test_a_hook_on_a_projection_is_called(device, case, assert_same):
+    c = case(device)
+    for layer in c.ours, c.theirs:
+        layer.kqv_lin.lins["paper"].register_forward_hook(lambda module, args, out: 2 * out)
+    assert_same(c.ours, c.theirs, *c.inputs)
 
 
 @pytest.mark.parametrize(("width", "heads"), [(16, 1), (16, 2), (32, 4)])

@@ -7,6 +7,8 @@ GATHER_COST = {"cpu": 10, "gpu": 30}
 LEAST_SAVING = {"cpu": 2e7, "gpu": 3e9}
 # Where the counts are not known, a layer multiplies first if it narrows by this factor.
 NARROWING = 4
+# HGT folds its projections into its edge types' weights up to so many pairs for each node.
+HGT_FOLDED_ROWS = 2
 
 # Below so many bytes of scratch, saving memory is not worth another call.
 LEAST_TURN_BYTES = {"cpu": 8 << 20, "gpu": 64 << 20}
