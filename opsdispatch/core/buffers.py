@@ -158,7 +158,10 @@ class Buffer:
         return self.conj().mT
 
     def unsqueeze(self, dim: int) -> "Buffer":
-        """Only in front."""
+        """Only in front, or to make a vector a column."""
+        if (dim, self.dim()) == (1, 1):
+            self._require_no_gradient()
+            return self._view("[:, None]", (*self.shape, 1), (*self.strides, 1))
         assert dim == 0
         view = self._view("[None]", (1, *self.shape), (self.numel(), *self.strides))
         view.squeezed = self

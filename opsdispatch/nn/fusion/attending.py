@@ -1,6 +1,7 @@
 """The checks that the adapters of attention share."""
 
 import copy
+from collections.abc import Sequence
 from functools import partial
 from operator import index
 from typing import Any
@@ -45,16 +46,14 @@ class Reader:
         if isinstance(found, str):
             self.reason = found
             return None, None
-        self._require_alike(name, found[0], (width, found[0].shape[1]))
+        self.require_alike(name, found[0], (width, found[0].shape[1]))
         self.require(takes_bias or found[1] is None, f"its {name} has a bias")
         return found
 
     def parameter(self, name: str, *shape: int) -> Any:
         if self.reason or (found := parameter_of(self._conv, name)) is None:
             return None
-        self.require(fast_path.is_plain_class(found), f"its {name} is not a plain tensor")
-        if not self.reason:
-            self._require_alike(name, found, shape)
+        self.require_alike(name, found, shape)
         return found
 
     def edge_features(self, edge_attr: Any, width: int) -> tuple[Any, Any]:
@@ -84,11 +83,13 @@ class Reader:
         attention = Attends(form, tensors, returns)
         return Term(*graph, weight, None, None, dtype, dtype, attention=attention)
 
-    def _require_alike(self, name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
-        if self._like is None:
-            self._like = tensor.dtype, self.source.device
-        is_alike = tensor.shape == shape and (tensor.dtype, tensor.device) == self._like
-        self.require(is_alike, f"its {name} does not match its other parameters")
+    def require_alike(self, name: str, tensor: Tensor, shape: Sequence[int]) -> None:
+        """All parameters have the first one's dtype, and are beside the features."""
+        self.require(fast_path.is_plain_class(tensor), f"its {name} is not a plain tensor")
+        if not self.reason:
+            self._like = self._like or (tensor.dtype, self.source.device)
+            is_alike = tensor.shape == shape and (tensor.dtype, tensor.device) == self._like
+            self.require(is_alike, f"its {name} does not match its other parameters")
 
 
 def why_refused(form: Form, device: torch.device, dtype: torch.dtype, k: int, n: int) -> str:

@@ -65,7 +65,7 @@ class Steps:
         self,
         method: Method,
         tensors: Tensors,
-        weight: Tensor | None,
+        weight: Tensor,
         ends: tuple[Gather, Gather | None],
         first_edge: int,
         scale: float,
@@ -79,6 +79,8 @@ class Steps:
             "query weight": tensors.query_weight,
             "key weight": tensors.key_weight,
             "edge weight": tensors.edge_weight,
+            "query bias": tensors.query_bias,
+            "key bias": tensors.key_bias,
         }
         self.kept = [x for x in (weight, *tensors[: len(PARAMETERS)]) if x is not None]
 
@@ -141,9 +143,11 @@ def _fold_vectors(terms: Sequence[Steps], backend: str) -> None:
             ("key weight", term.weight, own.source_vector),
             ("query weight", own.query_weight, own.target_vector),
             ("edge weight", own.edge_weight, own.edge_vector),
+            ("key bias", own.value_bias, own.source_vector),
+            ("query bias", own.query_bias, own.target_vector),
         ]
         if term.form.score == "additive":
-            jobs += [(term, name, (w, vector)) for name, w, vector in folds if vector is not None]
+            jobs += [(term, name, (w, vector)) for name, w, vector in folds if w is not None]
     _run(_by_head(INPUTS, jobs, backend), jobs)
 
 
@@ -162,14 +166,16 @@ def _project(terms: Sequence[Steps], matrices: Matrices) -> None:
             scoring.append((term, "query", nothing))
         else:
             name = "query" if term.method.copies_targets else "query by target"
-            scoring.append((term, name, (values["target"], values["query weight"], own.query_bias)))
+            scoring.append(
+                (term, name, (values["target"], values["query weight"], values["query bias"]))
+            )
             late += [term] * (not term.method.copies_targets)
         if is_additive or (form.score == "dot" and not form.is_shared):
-            scoring.append((term, "key", (source, values["key weight"], own.key_bias)))
+            scoring.append((term, "key", (source, values["key weight"], values["key bias"])))
         if own.edge_attr is not None:
             name = "bias" if is_additive else "edge"
             scoring.append((term, name, (own.edge_attr, values["edge weight"], None)))
-        if form.is_shared or term.weight is None:
+        if form.is_shared:
             values["value"] = source
         else:
             wide.append((term, "value", (source, term.weight, own.value_bias)))
@@ -222,16 +228,17 @@ def _added(dtype: torch.dtype) -> Any:
 def _add_biases_and_scale(terms: Sequence[Steps], backend: str) -> None:
     """A pair's weights add up to one, so a term that has summed first adds the values' bias once.
 
-    The keys' bias shifts all of a pair's scores alike. It comes as zeros, for the gradient of zeros
-    that PyG gives it.
+    A dot product's key bias shifts all of a pair's scores alike. It comes as zeros, for the
+    gradient of zeros that PyG gives it.
     """
     dtype = terms[0].sources.x.dtype
     biased = [term for term in terms if term.has_value_bias_apart()]
-    jobs: list[Job] = [(t, "value bias", [t.own.value_bias, t.own.key_bias]) for t in biased]
+    keyed = [term for term in biased if term.own.key_bias is not None]
+    jobs: list[Job] = [(t, "value bias", [t.own.value_bias, t.own.key_bias]) for t in keyed]
     _run(_added(dtype), jobs)
     jobs = []
     for term in biased:  # a product of no terms spreads it over the rows
-        bias, pairs = term.values["value bias"], term.sources.numbers.pairs
+        bias, pairs = term.values.get("value bias", term.own.value_bias), term.sources.numbers.pairs
         nothing = bias.new_empty(pairs, 0), bias.new_empty(bias.shape[0], 0)
         term.kept += nothing
         jobs.append((term, "value bias", (*nothing, bias)))

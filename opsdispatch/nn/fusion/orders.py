@@ -35,9 +35,8 @@ def cheaper_order(term: Term, pairs: int, edges: int, has_grad: bool) -> int:
 
 def plain_method(term: Term) -> Method:
     """For where the counts are not known."""
-    assert term.attention is not None
-    width = term.source.shape[1] if term.weight is None else term.weight.shape[0]
-    return Method(term.attention.form, index(width), False, False, True)
+    assert term.attention is not None and term.weight is not None
+    return Method(term.attention.form, index(term.weight.shape[0]), False, False, True)
 
 
 def may_sum_first(term: Term) -> bool:
@@ -45,16 +44,15 @@ def may_sum_first(term: Term) -> bool:
     assert term.attention is not None
     form, own, _ = term.attention
     is_linear = form.score == "additive" or (form.score == "dot" and own.edge_attr is None)
-    return is_linear and term.weight is not None and (own.value_bias is None or not form.dropout)
+    return is_linear and (own.value_bias is None or not form.dropout)
 
 
 def cheaper_method(term: Term, pairs: int, edges: int, leaves_out: bool) -> Method:
     """Each choice but the plainest takes further steps, which it must be worth."""
-    assert term.attention is not None
-    (form, own, _), (sources, k) = term.attention, term.source.shape
+    assert term.attention is not None and term.weight is not None
+    (form, own, _), (n, k), sources = term.attention, term.weight.shape, term.source.shape[0]
     device = "cpu" if term.source.is_cpu else "gpu"
     gather, least = tuning.GATHER_COST[device], tuning.LEAST_SAVING[device]
-    n = 0 if term.weight is None else term.weight.shape[0]
     product = k * n * (2 if form.score == "dot" else 1)
     keys = k * gather * (form.score == "additive")
 
@@ -79,5 +77,5 @@ def cheaper_method(term: Term, pairs: int, edges: int, leaves_out: bool) -> Meth
         each = width * (gather if form.score == "additive" else n)
         whole = term.targets * each
         copies_targets = whole - pairs * (each + width * gather) > max(least, whole // 4)
-    width = k if form.is_shared or not n else n
+    width = k if form.is_shared else n
     return Method(form, width, copies_sources, copies_targets, leaves_out)

@@ -157,7 +157,7 @@ def _attend(
         targets = None
         if tensors.query_weight is not None:
             targets = Gather((output, target), *layer.features[output, target], sources.numbers)
-        own = weights.get(("weight", place)), (sources, targets), first_edge
+        own = weights["weight", place], (sources, targets), first_edge
         steps.append(attention.Steps(method, tensors, *own, 1.0 if scale is None else scale))
     found = zip(places, attention.attend(matrices, steps), steps, strict=True)
     return {place: [message, *own.kept] for place, message, own in found}

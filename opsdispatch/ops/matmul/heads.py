@@ -2,7 +2,8 @@
 
 All three are one form in `inputs [H, rows, K]`, `weight [H * C, K]` and `outputs [rows, H * C]`,
 solved for the one that is not given. With a single row, as when GAT's attention vector is folded
-into its weight, `inputs` may be `[H, K]` and `outputs` `[1, H, C]`.
+into its weight, `inputs` may be `[H, K]` and `outputs` `[1, H, C]`. A bias is folded likewise, as a
+`weight` of `[H * C]` with `inputs` of `[H]`.
 """
 
 from collections.abc import Sequence
@@ -37,15 +38,22 @@ def _groups(operands: Args, unknown: int) -> list[list[Any]]:
 def _sizes(group: Args, heads: int) -> tuple[Any, Any, Any, bool]:
     """The rows, C, K, and whether it has the shapes for a single row."""
     inputs, weight, outputs = group
-    is_single = outputs.dim() == 3 if inputs is None else inputs.dim() == 2
+    is_single = outputs.dim() == 3 if inputs is None else inputs.dim() < 3
     rows = 1 if is_single else outputs.shape[0] if inputs is None else inputs.shape[1]
+    k = 1 if _is_of_bias(group) else (inputs if weight is None else weight).shape[-1]
     if weight is not None:
-        return rows, weight.shape[0] // heads, weight.shape[1], is_single
-    return rows, outputs.shape[-1] // (1 if is_single else heads), inputs.shape[-1], is_single
+        return rows, weight.shape[0] // heads, k, is_single
+    return rows, outputs.shape[-1] // (1 if is_single else heads), k, is_single
+
+
+def _is_of_bias(group: Args) -> bool:
+    return any(each is not None and each.dim() == 1 for each in group)
 
 
 def _forms(group: Args, heads: int) -> list[tuple[Any, ...]]:
     rows, c, k, is_single = _sizes(group, heads)
+    if _is_of_bias(group):
+        return [(heads,), (heads * c,), (1, heads, c)]
     if is_single:
         return [(heads, k), (heads * c, k), (1, heads, c)]
     return [(heads, rows, k), (heads * c, k), (rows, heads * c)]
@@ -71,7 +79,7 @@ def _body(operands: Args, heads: Args, unknown: int, backend: str) -> list[Tenso
     for group, count, out in zip(groups, heads, outs, strict=True):
         rows, c, _, is_single = _sizes(group, count)
         group[unknown], c = out, int(c)
-        inputs, weight, outputs = group
+        inputs, weight, outputs = (x.unsqueeze(1) if x.dim() == 1 else x for x in group)
         parts[WEIGHT] += [weight[h * c : (h + 1) * c] for h in range(count)]
         if is_single:
             parts[INPUTS] += [inputs[h : h + 1] for h in range(count)]

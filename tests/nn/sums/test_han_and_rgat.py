@@ -37,6 +37,7 @@ def test_han_with_missing_and_empty_types(sums, device):
     results = []
     for model in ours, stock:
         torch.manual_seed(1)
+        model(xs, edges)  # which sizes the lazy projection
         outs, weights = model(xs, edges, return_semantic_attention_weights=True)
         loss = outs["b"].sin().sum() + outs["c"].sum() + weights["b"][0]
         grads = torch.autograd.grad(loss, [*xs.values(), *model.parameters()], allow_unused=True)
