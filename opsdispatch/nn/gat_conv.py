@@ -3,11 +3,12 @@
 from typing import Any
 
 import torch_geometric.nn as pyg
+from torch_geometric import EdgeIndex
 
-from opsdispatch.nn.fusion import attending
+from opsdispatch.nn.fusion import reader
 from opsdispatch.nn.fusion.attention import Tensors
 from opsdispatch.nn.fusion.layer import run_conv
-from opsdispatch.nn.fusion.term import ADAPTERS, Adapter, Term
+from opsdispatch.nn.fusion.term import ADAPTERS, Adapter, Returns, Term
 from opsdispatch.reference.attention import Form
 
 
@@ -41,7 +42,7 @@ class GATConv(pyg.GATConv):
         return run_conv(self, _ADAPTER, x, edge_index, edge_attr, size, return_attention_weights)
 
     def __prepare_scriptable__(self) -> Any:
-        return attending.scriptable(self, GATConv)
+        return reader.scriptable(self, GATConv)
 
 
 def _read(
@@ -52,21 +53,25 @@ def _read(
     size: Any = None,
     return_attention_weights: Any = None,
 ) -> Term | str:
-    call = attending.Reader(conv, pyg.GATConv, x, edge_index, size)
+    call = reader.Reader(conv, pyg.GATConv, x, edge_index, size)
     if call.reason:
         return call.reason
+    if conv.add_self_loops:  # PyG counts them by the size alone, if there is one
+        is_hidden = isinstance(edge_index, EdgeIndex) and (size is not None or call.target is None)
+        is_partial = size is not None and (size[0] is None or size[1] is None)
+        call.require(not (is_hidden or is_partial), "its size leaves the number of loops open")
     heads, depth = conv.heads, conv.out_channels
     width, total = heads * depth, heads * depth if conv.concat else depth
     root = None
-    if attending.has_child(conv, "res"):
+    if reader.has_child(conv, "res"):
         root, _ = call.linear("res", call.target, total, takes_bias=False)
-    names = ("lin", "lin") if attending.has_child(conv, "lin") else ("lin_src", "lin_dst")
+    names = ("lin", "lin") if reader.has_child(conv, "lin") else ("lin_src", "lin_dst")
     weight, _ = call.linear(names[0], call.source, width, takes_bias=False)
     own = {"source_vector": call.parameter("att_src", 1, heads, depth)}
     if call.target is not None:
         own["query_weight"], _ = call.linear(names[1], call.target, width, takes_bias=False)
         own["target_vector"] = call.parameter("att_dst", 1, heads, depth)
-    if edge_attr is not None and attending.has_child(conv, "lin_edge"):
+    if edge_attr is not None and reader.has_child(conv, "lin_edge"):
         # Without any edge, PyG leaves `lin_edge` out of the backward pass.
         has_loops = conv.add_self_loops and all(
             each is None or each.shape[0] > 0 for each in (call.source, call.target)
@@ -75,9 +80,10 @@ def _read(
             own["edge_attr"], own["edge_weight"] = call.edge_features(edge_attr, width)
             own["edge_vector"] = call.parameter("att_edge", 1, heads, depth)
     bias = call.parameter("bias", total)
-    form = Form("additive", heads, slope=conv.negative_slope, dropout=attending.dropout_of(conv))
-    term = call.term(form, weight, Tensors(**own), True if return_attention_weights else None)
-    return term if isinstance(term, str) else attending.finish_gat(conv, term, root, bias, size)
+    form = Form("additive", heads, slope=conv.negative_slope, dropout=reader.dropout_of(conv))
+    returns = Returns(edge_index, after_dropout=True) if return_attention_weights else None
+    term = call.term(form, weight, Tensors(**own), returns)
+    return term if isinstance(term, str) else reader.finish_gat(conv, term, root, bias)
 
 
 ADAPTERS[GATConv] = _ADAPTER = Adapter(pyg.GATConv, _read, multiplies_first=True, attends=True)

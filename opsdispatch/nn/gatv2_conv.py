@@ -4,10 +4,10 @@ from typing import Any
 
 import torch_geometric.nn as pyg
 
-from opsdispatch.nn.fusion import attending
+from opsdispatch.nn.fusion import reader
 from opsdispatch.nn.fusion.attention import Tensors
 from opsdispatch.nn.fusion.layer import run_conv
-from opsdispatch.nn.fusion.term import ADAPTERS, Adapter, Term
+from opsdispatch.nn.fusion.term import ADAPTERS, Adapter, Returns, Term
 from opsdispatch.reference.attention import Form
 
 
@@ -39,20 +39,20 @@ class GATv2Conv(pyg.GATv2Conv):
         return run_conv(self, _ADAPTER, x, edge_index, edge_attr, return_attention_weights)
 
     def __prepare_scriptable__(self) -> Any:
-        return attending.scriptable(self, GATv2Conv)
+        return reader.scriptable(self, GATv2Conv)
 
 
 def _read(
     conv: Any, x: Any, edge_index: Any, edge_attr: Any = None, return_attention_weights: Any = None
 ) -> Term | str:
-    call = attending.Reader(conv, pyg.GATv2Conv, x, edge_index, None)
+    call = reader.Reader(conv, pyg.GATv2Conv, x, edge_index, None)
     call.require(call.target is not None, "it has no features for the targets")
     if call.reason:
         return call.reason
     heads, depth = conv.heads, conv.out_channels
     width, total = heads * depth, heads * depth if conv.concat else depth
     root = None
-    if attending.has_child(conv, "res"):
+    if reader.has_child(conv, "res"):
         root, _ = call.linear("res", call.target, total, takes_bias=False)
     weight, value_bias = call.linear("lin_l", call.source, width)
     is_shared = conv.share_weights and not isinstance(x, (tuple, list))
@@ -66,9 +66,10 @@ def _read(
         edge_attr=edge_attr,
     )
     bias = call.parameter("bias", total)
-    form = Form("gatv2", heads, slope=conv.negative_slope, dropout=attending.dropout_of(conv))
-    term = call.term(form, weight, own, True if return_attention_weights else None)
-    return term if isinstance(term, str) else attending.finish_gat(conv, term, root, bias)
+    form = Form("gatv2", heads, slope=conv.negative_slope, dropout=reader.dropout_of(conv))
+    returns = Returns(edge_index, after_dropout=True) if return_attention_weights else None
+    term = call.term(form, weight, own, returns)
+    return term if isinstance(term, str) else reader.finish_gat(conv, term, root, bias)
 
 
 ADAPTERS[GATv2Conv] = _ADAPTER = Adapter(pyg.GATv2Conv, _read, multiplies_first=True, attends=True)

@@ -11,7 +11,7 @@ from torch_geometric.typing import Adj, EdgeType, NodeType
 from opsdispatch._compat.modes import needs_operators
 from opsdispatch.dispatch import layer_log
 from opsdispatch.nn import fast_path
-from opsdispatch.nn.fusion import attending, small, tuning
+from opsdispatch.nn.fusion import reader, small, tuning
 from opsdispatch.nn.fusion.attention import Tensors
 from opsdispatch.nn.fusion.engine import Output, PlannedLayer
 from opsdispatch.nn.fusion.term import LINEARS, Term, dtype_in_product, read_linear
@@ -98,13 +98,13 @@ class HANConv(pyg.HANConv):
             if isinstance(found, str):
                 return found.replace(f"its {key}", f"its proj[{key!r}]")
             kinds.add((dtype_in_product(x), found[0].dtype, x.device, found[0].shape[0]))
-        dropout, terms = attending.dropout_of(self), []
+        dropout, terms = reader.dropout_of(self), []
         form = Form("additive", heads, slope=self.negative_slope, dropout=dropout)
         for edge_type, edge_index in edge_index_dict.items():
             name, (source, _, target) = "__".join(edge_type), edge_type
             if name not in self.lin_src or source not in x_dict or target not in x_dict:
                 return f"it has no parameters or no features for {edge_type}"
-            call = attending.Reader(
+            call = reader.Reader(
                 self, pyg.HANConv, (x_dict[source], x_dict[target]), edge_index, None
             )
             (weight, bias), vectors = linears[source], (self.lin_src[name], self.lin_dst[name])
@@ -117,7 +117,7 @@ class HANConv(pyg.HANConv):
                 call.require_alike(argument, each, (1, heads, width // heads))
             query_weight, query_bias = linears[target]
             tensors = Tensors(query_weight, query_bias, None, None, bias, *vectors)
-            term = call.term(form, weight, tensors, None)
+            term = call.term(form, weight, tensors)
             if isinstance(term, str):
                 return term
             terms.append(term._replace(out_dtype=torch.promote_types(term.dtype, weight.dtype)))

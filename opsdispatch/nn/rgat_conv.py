@@ -6,12 +6,12 @@ from typing import Any
 import torch
 import torch_geometric.nn as pyg
 from torch import Tensor
-from torch.nn.functional import dropout, leaky_relu
+from torch.nn.functional import dropout, leaky_relu, pad
 
 from opsdispatch.core.arguments import autocast, autocast_dtype
 from opsdispatch.dispatch import layer_log, requested_backend
 from opsdispatch.nn import fast_path, source_pairs
-from opsdispatch.nn.fusion import attending, small, tuning
+from opsdispatch.nn.fusion import reader, small, tuning
 from opsdispatch.nn.fusion.term import dtype_in_product
 from opsdispatch.nn.relational import multiply_parts
 from opsdispatch.ops.attention.composed import Span, SparsePattern
@@ -70,10 +70,10 @@ class RGATConv(pyg.RGATConv):
         graph = Graph(index(self.num_relations), nodes, nodes, spans, True, sum_dtype(dtype))
         plan = find_plan("RGATConv", [call.edge_index], fast_path.unwrapped(edge_type), graph, True)
         out, weights = self._attend(autocast(x, autocast_dtype(x)), plan, edges, returns)
-        dtype = attending.dtype_of_softmax(dtype, x)
+        dtype = reader.dtype_of_softmax(dtype, x)
         out = out.to(dtype)
         if self.concat is not True:
-            out = attending.average_heads(self.heads, None, None, None, out)
+            out = reader.average_heads(self.heads, None, None, None, out)
         out = plan.spoil_if_faulty(out if self.bias is None else out + self.bias)
         if weights is None or not returns:
             return out
@@ -81,14 +81,14 @@ class RGATConv(pyg.RGATConv):
         return out, (edge_index, by_edge.index_add(0, plan.pairs.edge_order, weights).to(dtype))
 
     def __prepare_scriptable__(self) -> Any:
-        return attending.scriptable(self, RGATConv)
+        return reader.scriptable(self, RGATConv)
 
     def _form(self) -> Form:
-        chance = attending.dropout_of(self)
+        chance = reader.dropout_of(self)
         return Form("additive", self.heads, slope=self.negative_slope, dropout=chance)
 
-    def _read(self, x: Any, edge_index: Any, edge_type: Any, size: Any) -> attending.Reader:
-        call = attending.Reader(self, pyg.RGATConv, x, edge_index, size)
+    def _read(self, x: Any, edge_index: Any, edge_type: Any, size: Any) -> reader.Reader:
+        call = reader.Reader(self, pyg.RGATConv, x, edge_index, size)
         call.require(isinstance(x, Tensor), "its x is not a tensor")
         call.require(self.attention_mode == "additive-self-attention", "its mode is multiplicative")
         call.require(self.mod is None, f"its mod is {self.mod!r}")
@@ -103,7 +103,7 @@ class RGATConv(pyg.RGATConv):
         call.require(fits, "its x does not have the width or the dtype of its weight")
         shape = index(self.in_channels), index(width)
         if not call.reason:
-            call.reason = attending.why_refused(self._form(), x.device, dtype, *shape)
+            call.reason = reader.why_refused(self._form(), x.device, dtype, *shape)
         return call
 
     def _attend(
@@ -121,7 +121,8 @@ class RGATConv(pyg.RGATConv):
         keys, bias = values @ self.k, self._queries(x, weight, plan, backend)
         if edges[0] is not None:
             own = edges[0] @ (edges[1].t() @ self.e)
-            bias = bias + own.index_select(0, plan.pairs.edge_order)
+            # Inductor refuses to index no rows, if it does not know that the index is empty too.
+            bias = bias + pad(own, (0, 0, 0, 1)).index_select(0, plan.pairs.edge_order)
         if returns or self.attention_mechanism == "within-relation":
             return self._in_steps(plan, keys.to(bias.dtype), values.to(bias.dtype), bias)
         term = Operands(keys.new_zeros(x.shape[0], self.heads), keys, values, None, bias)
@@ -138,11 +139,10 @@ class RGATConv(pyg.RGATConv):
     def _queries(self, x: Tensor, weight: Tensor, plan: GraphPlan, backend: str) -> Tensor:
         """Each sorted edge's `x_i @ W_r @ q`, which depends on its relation and its target."""
         folded = weight @ self.q.unflatten(0, (weight.shape[1], -1))
-        by_head = folded.flatten(1, 2).transpose(1, 2).flatten(1).to(x.dtype)
-        pairs, csr, types = plan.pairs, plan.by_source(), _edge_types(plan)
-        forwards = plan.edge_type_ptr(), pairs.edge_source, types
-        pattern = CsrPattern(*forwards, csr.ptr, types.index_select(0, csr.order), csr.order)
-        return gathered_dot(by_head, x.repeat(1, self.heads), self.heads, pattern, backend)
+        table = folded.flatten(1, 2).permute(2, 0, 1).flatten(0, 1).to(x.dtype)
+        pattern = plan.view(("heads", self.heads), lambda: _edges_by_head(plan, self.heads))
+        dots = gathered_dot(table, x, 1, pattern, backend)
+        return dots.view(self.heads, plan.pairs.edge_order.shape[0]).t()
 
     def _in_steps(
         self, plan: GraphPlan, keys: Tensor, values: Tensor, bias: Tensor
@@ -166,6 +166,17 @@ def _edge_types(plan: GraphPlan) -> Tensor:
         "edge types", lambda: plan.pair_types().to(pairs.dtype).index_select(0, pairs)
     )
     return types
+
+
+def _edges_by_head(plan: GraphPlan, heads: int) -> CsrPattern:
+    """The sorted edges once for each head, from their head and relation to their target."""
+    csr, types, ptr = plan.by_source(), _edge_types(plan), plan.edge_type_ptr()
+    edges, relations = types.shape[0], ptr.shape[0] - 1
+    each = torch.arange(heads, device=ptr.device)[:, None]
+    owners, places = types + relations * each, csr.order + edges * each
+    offsets = torch.cat([(ptr[:-1] + edges * each).flatten(), ptr.new_full((1,), edges * heads)])
+    back = csr.ptr * heads, owners.index_select(1, csr.order).t().flatten(), places.t().flatten()
+    return CsrPattern(offsets, plan.pairs.edge_source.long().repeat(heads), owners.flatten(), *back)
 
 
 def _by_relation(plan: GraphPlan) -> Tensor:

@@ -7,10 +7,10 @@ import torch
 import torch_geometric.nn as pyg
 from torch import Tensor
 
-from opsdispatch.nn.fusion import attending
+from opsdispatch.nn.fusion import reader
 from opsdispatch.nn.fusion.attention import Tensors
 from opsdispatch.nn.fusion.layer import run_conv
-from opsdispatch.nn.fusion.term import ADAPTERS, Adapter, Term
+from opsdispatch.nn.fusion.term import ADAPTERS, Adapter, Returns, Term
 from opsdispatch.reference.attention import Form
 
 
@@ -40,17 +40,17 @@ class TransformerConv(pyg.TransformerConv):
         return run_conv(self, _ADAPTER, x, edge_index, edge_attr, return_attention_weights)
 
     def __prepare_scriptable__(self) -> Any:
-        return attending.scriptable(self, TransformerConv)
+        return reader.scriptable(self, TransformerConv)
 
 
 def _read(
     conv: Any, x: Any, edge_index: Any, edge_attr: Any = None, return_attention_weights: Any = None
 ) -> Term | str:
-    call = attending.Reader(conv, pyg.TransformerConv, x, edge_index, None)
+    call = reader.Reader(conv, pyg.TransformerConv, x, edge_index, None)
     call.require(call.target is not None, "it has no features for the targets")
     if call.reason:
         return call.reason
-    has_both = (edge_attr is not None) == attending.has_child(conv, "lin_edge")
+    has_both = (edge_attr is not None) == reader.has_child(conv, "lin_edge")
     call.require(has_both, "it has only one of edge_dim and edge_attr")
     call.require(
         edge_attr is None or getattr(edge_attr, "ndim", 0) == 2, "its edge_attr is no matrix"
@@ -63,27 +63,28 @@ def _read(
         (key[1] is None) == (value_bias is None), "only its keys or its values have a bias"
     )
     edge_attr, edge_weight = call.edge_features(edge_attr, heads * depth)
-    is_plain_sum = conv.concat and not attending.has_child(conv, "lin_beta")
+    is_plain_sum = conv.concat and not reader.has_child(conv, "lin_beta")
     has_root = is_plain_sum and conv.root_weight
     root, bias = call.linear("lin_skip", call.target if has_root else None, heads * depth)
     own = Tensors(*query, *key, value_bias, edge_weight=edge_weight, edge_attr=edge_attr)
-    form = Form("dot", heads, scale=max(depth, 1) ** -0.5, dropout=attending.dropout_of(conv))
+    form = Form("dot", heads, scale=max(depth, 1) ** -0.5, dropout=reader.dropout_of(conv))
+    is_asked = isinstance(return_attention_weights, bool)
     term = call.term(
-        form, weight, own, False if isinstance(return_attention_weights, bool) else None
+        form, weight, own, Returns(edge_index, after_dropout=False) if is_asked else None
     )
     if isinstance(term, str):
         return term
     return term._replace(
         root=root,
         bias=bias,
-        out_dtype=attending.dtype_of_softmax(term.dtype, term.source),
+        out_dtype=reader.dtype_of_softmax(term.dtype, term.source),
         finish=None if is_plain_sum else partial(_finish, conv, term.target),
     )
 
 
 def _finish(conv: Any, target: Any, out: Tensor) -> Tensor:
     if not conv.concat:
-        out = attending.average_heads(conv.heads, None, None, None, out)
+        out = reader.average_heads(conv.heads, None, None, None, out)
     if not conv.root_weight:
         return out
     own: Tensor = conv.lin_skip(target)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, cast
 
@@ -194,7 +195,7 @@ def find_plan(
     Without `edge_type`, each edge index is one type. On a GPU this waits for the device once,
     unless a CUDA graph is being captured. `with_transpose` says that `by_source` will be needed.
     `layer` names the caller in errors, and further lines of it may name the edge indices.
-    The plan is kept for as long as `owners` live, which are the edge tensors by default.
+    The plan is kept for as long as `owners` live: the edge indices as the user gave them.
     """
     bounds.begin_call()
     tensors = edge_indices if edge_type is None else [*edge_indices, edge_type]
@@ -238,6 +239,9 @@ def current_plan(
         plan.first_pairs = first_pairs
     if edge_count < copy.types.shape[0]:
         label = _label(layer, len(edge_indices), edge_type)
+        if owners is not None and any(map(operator.is_not, owners, edge_indices)):
+            # The caller knows a bad edge by its place in those.
+            copy, edge_indices = sort_into_pairs(owners, edge_type, graph, None)[0], owners
         report_bad_edge(copy, edge_indices, edge_type, graph, label)
     else:
         cache.keep(tensors, key, (copy, plan), _bytes_at_most(copy, graph))

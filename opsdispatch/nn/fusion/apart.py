@@ -30,7 +30,7 @@ def run_apart(layer: str, term: Term) -> Any:
     if term.attention is None:
         return term.finished(_with_own_part(term, _summed(term)))
     out, weights = _attended(layer, term)
-    edge_index = term.attention.returns[0]  # type: ignore[index]
+    edge_index = term.attention.returns.edge_index  # type: ignore[union-attr]
     return term.finished(_with_own_part(term, out)), (edge_index, weights.to(term.out_dtype))
 
 

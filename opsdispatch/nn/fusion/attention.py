@@ -59,7 +59,11 @@ class Method(NamedTuple):
 
 
 class Steps:
-    """One term on its way. `kept` gathers all that a backward pass may need of it."""
+    """One term on its way.
+
+    `values` has the latest form of each of its operands and results, by name. `kept` gathers all
+    that a backward pass may need of them.
+    """
 
     def __init__(
         self,
@@ -92,7 +96,8 @@ Job = tuple[Steps, str, Any]
 """A term, the name of the value to make, and what it is made from."""
 
 
-_PASSED_ON = "query by target", "value bias", "message"  # which no backward pass needs
+_PASSED_ON = "query by target", "value bias", "spread bias", "message"
+"""The values that no backward pass needs, so that the program may free them early."""
 
 
 def _run(step: Callable[[list[Any]], Sequence[Tensor]], jobs: Sequence[Job]) -> None:
@@ -100,10 +105,11 @@ def _run(step: Callable[[list[Any]], Sequence[Tensor]], jobs: Sequence[Job]) -> 
         return
     for (term, name, _), made in zip(jobs, step([job[2] for job in jobs]), strict=True):
         term.values[name] = made
-        term.kept += [made] * (name not in _PASSED_ON)
+        if name not in _PASSED_ON:
+            term.kept.append(made)
 
 
-def attend(matrices: Matrices, terms: Sequence[Steps]) -> list[Tensor]:
+def messages(matrices: Matrices, terms: Sequence[Steps]) -> list[Tensor]:
     """Each term's messages, as `[pairs, H * D]`."""
     backend, shared = matrices.backend, [term for term in terms if term.form.is_shared]
     _fold_vectors(terms, backend)
@@ -155,7 +161,6 @@ def _project(terms: Sequence[Steps], matrices: Matrices) -> None:
     """The products that give a number for each head are far thinner, and launched apart."""
     thin: list[Job] = []
     wide: list[Job] = []
-    late = []
     for term in terms:
         own, values, form = term.own, term.values, term.form
         source, is_additive = values["source"], form.score == "additive"
@@ -165,11 +170,10 @@ def _project(terms: Sequence[Steps], matrices: Matrices) -> None:
             nothing = like.new_empty(pairs, 0), like.new_empty(form.heads, 0), None
             scoring.append((term, "query", nothing))
         else:
-            name = "query" if term.method.copies_targets else "query by target"
+            given = values["target"], values["query weight"], values["query bias"]
             scoring.append(
-                (term, name, (values["target"], values["query weight"], values["query bias"]))
+                (term, "query" if term.method.copies_targets else "query by target", given)
             )
-            late += [term] * (not term.method.copies_targets)
         if is_additive or (form.score == "dot" and not form.is_shared):
             scoring.append((term, "key", (source, values["key weight"], values["key bias"])))
         if own.edge_attr is not None:
@@ -182,7 +186,7 @@ def _project(terms: Sequence[Steps], matrices: Matrices) -> None:
     _run(_linear(matrices.backend), thin)
     _run(_linear(matrices.backend), wide)
     jobs: list[Job] = []
-    for place, term in enumerate(late):
+    for place, term in enumerate(t for t in terms if "query by target" in t.values):
         assert term.targets is not None
         queries = term.targets._replace(key=place, x=term.values["query by target"])
         jobs.append((term, "query", queries))
@@ -241,13 +245,13 @@ def _add_biases_and_scale(terms: Sequence[Steps], backend: str) -> None:
         bias, pairs = term.values.get("value bias", term.own.value_bias), term.sources.numbers.pairs
         nothing = bias.new_empty(pairs, 0), bias.new_empty(bias.shape[0], 0)
         term.kept += nothing
-        jobs.append((term, "value bias", (*nothing, bias)))
+        jobs.append((term, "spread bias", (*nothing, bias)))
     _run(_linear(backend), jobs)
     jobs = [
         (
             term,
             "message",
-            [term.values[name] for name in ("message", "value bias") if name in term.values],
+            [term.values[name] for name in ("message", "spread bias") if name in term.values],
         )
         for term in terms
         if term.scale != 1 or term.has_value_bias_apart()

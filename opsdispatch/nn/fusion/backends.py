@@ -11,32 +11,24 @@ _reasons = selector.Memo()
 
 
 def why_no_kernels(
-    request: str, device: torch.device, dtype: torch.dtype, k: int, n: int | None
+    request: str, device: torch.device, dtype: torch.dtype, k: int, n: int | None, heads: int = 0
 ) -> str:
-    """For rows of `k` numbers, and a weight that makes `n` of them unless that is None."""
-    key = request or selector.default_request(), device, dtype, k, n
-    if (reason := _reasons.get(key)) is None:
-        _reasons.keep(key, reason := _find_reason(*key))
-    return str(reason)
+    """For rows of `k` numbers, and a weight that makes `n` of them unless that is None.
 
-
-def why_no_attention(
-    request: str, device: torch.device, dtype: torch.dtype, k: int, n: int, heads: int
-) -> str:
-    """Likewise. Any derivative but the first needs the composed form, and so its primitives."""
+    With `heads` it attends. Any derivative but the first then needs the composed form's primitives.
+    """
     key = request or selector.default_request(), device, dtype, k, n, heads
     if (reason := _reasons.get(key)) is None:
         _reasons.keep(key, reason := _find_reason(*key))
     return str(reason)
 
 
-# A compiler cannot follow the selector. This marks the functions in place.
+# A compiler cannot follow the selector. This marks the function in place.
 torch.compiler.assume_constant_result(why_no_kernels)
-torch.compiler.assume_constant_result(why_no_attention)
 
 
 def _find_reason(
-    request: str, device: torch.device, dtype: torch.dtype, k: int, n: int | None, heads: int = 0
+    request: str, device: torch.device, dtype: torch.dtype, k: int, n: int | None, heads: int
 ) -> str:
     like = torch.empty(0, dtype=dtype, device=device)
 

@@ -13,7 +13,7 @@ from opsdispatch.nn.fusion.attention import Method
 from opsdispatch.nn.fusion.matrices import WEIGHTINGS, ForAttention, Matrices, Numbers
 from opsdispatch.nn.fusion.program import ATTEND, MULTIPLY_FIRST
 from opsdispatch.nn.fusion.term import Term
-from opsdispatch.nn.fusion.turns import cut_into_turns
+from opsdispatch.nn.fusion.turns import Row, cut_into_turns
 from opsdispatch.ops.attention.typed import draw_seed
 from opsdispatch.plans.graph import GraphPlan, find_plan
 from opsdispatch.plans.pairs import Graph
@@ -41,10 +41,7 @@ def run_outputs(label: str, outputs: Sequence[Output]) -> list[Tensor]:
 
 
 class PlannedLayer:
-    """The plan of some terms, and how each is to be computed.
-
-    A row is a term, its order, its weighting or `Method`, its `Numbers` and its first edge.
-    """
+    """The plan of some terms, and how each is to be computed."""
 
     def __init__(self, label: str, terms: list[Term]) -> None:
         dtypes = kind_of(terms[0])[1:]
@@ -75,7 +72,7 @@ class PlannedLayer:
         else:
             pairs = [min(n, term.targets) for term, n in zip(terms, edges, strict=True)]
         leaves_out = attends and (not is_counted or plan.pairs.edge_order.shape[0] != sum(edges))
-        self._rows: list[Any] = []
+        self._rows: list[Row] = []
         first_edge = 0
         for i, term in enumerate(terms):
             how: Any
@@ -90,19 +87,19 @@ class PlannedLayer:
             else:
                 order, how = ATTEND, orders.plain_method(term)
             goes_back = goes_back or (has_grad and order == MULTIPLY_FIRST)
-            numbers = i, spans[4 * i], spans[4 * i + 2], pairs[i], edges[i]
-            self._rows.append((term, order, how, numbers, first_edge))
+            numbers = Numbers(i, spans[4 * i], spans[4 * i + 2], pairs[i], edges[i])
+            self._rows.append(Row(term, order, how, numbers, first_edge))
             first_edge += edges[i]
 
-        weightings = [how for _, order, how, _, _ in self._rows if order != ATTEND]
+        weightings = [row.how for row in self._rows if row.order != ATTEND]
         self._shared = _shared_operands(plan, terms, weightings, goes_back, attends)
         if attends:
-            methods = [how for _, order, how, _, _ in self._rows if order == ATTEND]
+            methods = [row.how for row in self._rows if row.order == ATTEND]
             self._shared += _for_attention(plan, methods, goes_back)
-        for i, (term, order, *rest) in enumerate(self._rows):
-            if has_grad and order == MULTIPLY_FIRST and not term.multiplies_first:
-                term = _with_used_sources(term, plan.by_source(False).ptr, spans[4 * i])
-                self._rows[i] = term, order, *rest
+        for i, row in enumerate(self._rows):
+            if has_grad and row.order == MULTIPLY_FIRST and not row.term.multiplies_first:
+                term = _with_used_sources(row.term, plan.by_source(False).ptr, spans[4 * i])
+                self._rows[i] = row._replace(term=term)
         self._options = requested_backend(None), dtypes, attends
 
     def run(self, outputs: Sequence[Output]) -> list[Tensor]:
@@ -127,8 +124,10 @@ class PlannedLayer:
     def into_targets(self, places: Sequence[int], messages: list[Tensor]) -> Tensor:
         """The sum of those terms' messages, which have a row for each pair."""
         matrices = Matrices(iter(self._shared), self._options[0], False)
-        terms = [(0, Numbers(*self._rows[place][3])) for place in places]
-        (out,) = matrices.into_targets(terms, messages, [None], [self._rows[places[0]][0].targets])
+        terms = [(0, self._rows[place].numbers) for place in places]
+        (out,) = matrices.into_targets(
+            terms, messages, [None], [self._rows[places[0]].term.targets]
+        )
         return self.plan.spoil_if_faulty(out)
 
 
@@ -227,5 +226,5 @@ def _part(rows: Sequence[Any], scale: float | None, features: _Features) -> tupl
             edge_attr = None if edge_attr is None else features.ready(edge_attr)
             operands += first_edge, *parameters, edge_attr, mask
     heights = [x.shape[0] for x in xs]
-    operands = [*[features.ready(x) for x in xs], *heights, rows[0][0].targets, *operands]
+    operands = [*[features.ready(x) for x in xs], *heights, rows[0].term.targets, *operands]
     return (len(xs), target, scale, tuple(layouts)), operands

@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch_geometric import EdgeIndex
 from torch_geometric.utils import scatter
 
 from opsdispatch._compat.modes import is_eager
-from opsdispatch.nn.fusion.term import Term
+from opsdispatch.nn.fusion.term import Attends, Term
 from opsdispatch.plans.checks import is_capturing
 from opsdispatch.plugin import sum_dtype
+from opsdispatch.reference.products import widened
 
 
 def with_self_loops(term: Term, fill_value: Any) -> Term:
@@ -30,6 +32,8 @@ def with_self_loops(term: Term, fill_value: Any) -> Term:
         mask = edge_index.new_zeros(is_loop.shape, dtype=sum_dtype(term.dtype))
         mask = torch.nn.functional.pad(mask.masked_fill(is_loop, -math.inf), (0, nodes))
         mask = mask[:, None].repeat(1, form.heads)
+        # A NaN there would outweigh the mask.
+        edge_attr = None if edge_attr is None else edge_attr.masked_fill(is_loop[:, None], 0)
     elif not (is_eager(edge_index) and edge_index.is_cpu) or is_loop.any():
         kept = (~is_loop).nonzero().squeeze(1)
         edge_index = edge_index.index_select(1, kept)
@@ -37,17 +41,21 @@ def with_self_loops(term: Term, fill_value: Any) -> Term:
     loops = torch.arange(nodes, device=edge_index.device).expand(2, nodes)
     edge_index = torch.cat([edge_index, loops], 1)
     edge_attr = None if edge_attr is None else torch.cat([edge_attr, loop_attr])
-    attention = term.attention._replace(
-        tensors=own._replace(edge_attr=edge_attr, mask=mask),
-        returns=None if returns is None else (edge_index, returns[1]),
-    )
+    if returns is not None:
+        is_wrapped, size = (
+            isinstance(returns.edge_index, EdgeIndex),
+            (len(term.source), term.targets),
+        )
+        returned = EdgeIndex(edge_index, sparse_size=size) if is_wrapped else edge_index
+        returns = returns._replace(edge_index=returned)
+    attention = Attends(form, own._replace(edge_attr=edge_attr, mask=mask), returns)
     return term._replace(edge_index=edge_index, given_index=term.edge_index, attention=attention)
 
 
 def _loop_attr(edge_attr: Tensor, owners: Tensor, nodes: int, fill_value: Any) -> Tensor:
     if isinstance(fill_value, str):
-        reduced: Tensor = scatter(edge_attr, owners, 0, nodes + 1, fill_value)
-        return reduced[:nodes]
+        reduced: Tensor = scatter(widened(edge_attr), owners, 0, nodes + 1, fill_value)
+        return reduced[:nodes].to(edge_attr.dtype)
     shape = nodes, edge_attr.shape[1]
     if isinstance(fill_value, Tensor):
         return fill_value.to(edge_attr.device, edge_attr.dtype).expand(shape)

@@ -81,7 +81,7 @@ class _Layer:
             tensors = attention.Tensors(*[next(given) for _ in attention.Tensors._fields])
             for name, each in zip(attention.PARAMETERS, tensors, strict=False):
                 is_zeroed = name == "key_bias" and how.form.is_shared
-                self.groups[name, place] = [] if each is None else [each], 1.0 - is_zeroed
+                self.groups[name, place] = [] if each is None else [each], 0.0 if is_zeroed else 1.0
             attends, scale = (how, first_edge, tensors), 1.0
         else:
             sources = sources._replace(weighting=how)
@@ -159,7 +159,7 @@ def _attend(
             targets = Gather((output, target), *layer.features[output, target], sources.numbers)
         own = weights["weight", place], (sources, targets), first_edge
         steps.append(attention.Steps(method, tensors, *own, 1.0 if scale is None else scale))
-    found = zip(places, attention.attend(matrices, steps), steps, strict=True)
+    found = zip(places, attention.messages(matrices, steps), steps, strict=True)
     return {place: [message, *own.kept] for place, message, own in found}
 
 

@@ -33,9 +33,9 @@ def is_small(
     adapter: Adapter, conv: Any, x: Any = None, edge_index: Any = None, *_: Any, **__: Any
 ) -> bool:
     source = x[0] if type(x) is tuple and x else x
-    if needs_operators() or type(edge_index) is not Tensor or not isinstance(source, Tensor):
+    if needs_operators() or not (_is_plain_index(edge_index) and isinstance(source, Tensor)):
         return False
-    if source.dtype not in _WIDE or source.dim() != 2 or edge_index.dim() != 2:
+    if source.dtype not in _WIDE or source.dim() != 2:
         return False
     device, (sources, width) = "cpu" if source.is_cpu else "gpu", source.shape
     rows = edge_index.shape[1] + sources
@@ -49,6 +49,12 @@ def is_small(
     if adapter.multiplies_first and autocast_dtype(source):
         return False
     return is_little and _may_fall_back(edge_index)
+
+
+def _is_plain_index(edges: Any) -> bool:
+    """With int32, PyG's code can give wrong gradients: torch 2.13 gathers by it wrongly."""
+    is_dense = type(edges) is Tensor and edges.layout == torch.strided
+    return is_dense and edges.dtype == torch.int64 and edges.dim() == 2
 
 
 def _may_fall_back(like: Tensor) -> bool:
@@ -70,7 +76,7 @@ def try_pygs_code(
     if needs_operators() or not (isinstance(x, Tensor) and x.is_cpu and x.dtype in _WIDE):
         return None
     indices = list(indices)
-    if not indices or not all(type(each) is Tensor and each.dim() == 2 for each in indices):
+    if not indices or not all(map(_is_plain_index, indices)):
         return None
     is_little = sum([each.shape[1] for each in indices]) < most_edges
     if not (is_little and _may_fall_back(indices[0])) or autocast_dtype(x):
@@ -135,7 +141,7 @@ def _check(forward: Any, conv: Any, x: Any, edge_index: Tensor, *args: Any, **kw
         counts = source.shape[0], target.shape[0]
     else:
         return
-    if edge_index.shape[0] != 2 or edge_index.dtype not in (torch.int64, torch.int32):
+    if edge_index.shape[0] != 2:
         return
     # After a write that leaves no trace, torch's own check still stops a bad index.
     if edge_index.is_cpu or cache.find([edge_index], counts) is None:

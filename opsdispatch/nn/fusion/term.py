@@ -24,13 +24,19 @@ Features = Union[Tensor, OptPairTensor]  # noqa: UP007 (TorchScript needs this s
 LINEARS = pyg.Linear, torch.nn.Linear
 
 
+class Returns(NamedTuple):
+    """How a conv returns its attention weights."""
+
+    edge_index: Any
+    after_dropout: bool
+
+
 class Attends(NamedTuple):
     """What makes a term's aggregate an attention."""
 
     form: Form
     tensors: Tensors
-    returns: tuple[Any, bool] | None
-    """If it returns its weights: the edge index beside them, and whether they follow dropout."""
+    returns: Returns | None
 
 
 class Term(NamedTuple):

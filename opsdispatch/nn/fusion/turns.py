@@ -1,31 +1,44 @@
 """Cuts a layer into turns, where the rows of all its pairs would take more memory than PyG does."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from opsdispatch.nn.fusion import tuning
+from opsdispatch.nn.fusion.matrices import Numbers
 from opsdispatch.nn.fusion.program import ATTEND, MULTIPLY_FIRST
+from opsdispatch.nn.fusion.term import Term
 
 _PLAN_BYTES_PER_EDGE = 50
 
 
-def cut_into_turns(rows: Sequence[Any], results: int, has_grad: bool) -> list[slice]:
-    """Runs of the rows, as `PlannedLayer` has them.
+class Row(NamedTuple):
+    """A term, and how it is to be computed."""
+
+    term: Term
+    order: int
+    how: Any
+    """The weighting of a sum, or the `Method` of attention."""
+    numbers: Numbers
+    first_edge: int
+
+
+def cut_into_turns(rows: Sequence[Row], results: int, has_grad: bool) -> list[slice]:
+    """Runs of the rows.
 
     `results` is the number of rows of all the outputs. PyG holds a result for each edge type, the
     messages of one, and for a backward pass each one's aggregate. Without gradients, twice that is
     allowed.
     """
-    like = rows[0][0]
+    like = rows[0].term
     least = tuning.LEAST_TURN_BYTES["cpu" if like.source.is_cpu else "gpu"] // like.dtype.itemsize
     needs, widths = [], []
     for term, order, how, numbers, _ in rows:
         n, k = (term.source.shape[1],) * 2 if term.weight is None else term.weight.shape
-        first = term.source.shape[0] * n if order == MULTIPLY_FIRST else numbers[3] * k
+        first = term.source.shape[0] * n if order == MULTIPLY_FIRST else numbers.pairs * k
         if order == ATTEND:  # PyG's widest rows by edge are the messages
             first, k = _scratch_of_attention(term, how, numbers, k, n), n
         is_kept = has_grad and order != MULTIPLY_FIRST
-        needs.append(numbers[3] * n + first * (not is_kept))
+        needs.append(numbers.pairs * n + first * (not is_kept))
         widths.append((k, n))
     if sum(needs) <= least:
         return [slice(None)]

@@ -81,7 +81,7 @@ def edge_attention(
     scale = max(c, 1) ** -0.5 if scale is None else scale
     query, key, value = (_not_empty(each).flatten(1) for each in (query, key, value))
     form = Form("dot", max(heads, 1), False, scale, 0.0, dropout)
-    out = attend(plan, form, Operands(query, key, value, bias=bias), request)
+    out = _attend(plan, form, Operands(query, key, value, bias=bias), request)
     out = out.view(out.shape[0], max(heads, 1), max(d, 1))
     return out if heads and d else out[:, :heads, :d]
 
@@ -129,7 +129,7 @@ def edge_softmax(
     return (out.squeeze(1) if scores.dim() == 1 else out).to(scores.dtype)
 
 
-def attend(plan: Edges, form: Form, term: Operands, backend: str) -> Tensor:
+def _attend(plan: Edges, form: Form, term: Operands, backend: str) -> Tensor:
     """Attention over one graph, by the kernel."""
     goes_back = any(each is not None and wants_transpose(each) for each in term)
     call = _call(plan, form, term, goes_back, backend)
@@ -141,7 +141,7 @@ def attend(plan: Edges, form: Form, term: Operands, backend: str) -> Tensor:
 def attend_in_steps(
     plan: Edges, form: Form, term: Operands, backend: str
 ) -> tuple[Tensor, Attention, SparsePattern]:
-    """Likewise by the composed form, for a caller that wants the weights too."""
+    """Attention over one graph by the composed form, for a caller that wants the weights too."""
     attention, pattern = composed(_call(plan, form, term, False, backend), 0)
     return _spoiled(plan, attention.output()), attention, pattern
 

@@ -11,6 +11,7 @@ import torch
 import torch_geometric.nn as pyg
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
+from torch_geometric import EdgeIndex
 
 import opsdispatch
 from opsdispatch import explain, restore, use_backend
@@ -335,6 +336,8 @@ def test_compiled_conv_with_loops(sums, device, name, options):
         (x, _), index = graph(device, nodes, nodes, 5 * nodes)
         assert (index[0] == index[1]).any()
         more = edge_features(options, index)
+        for each in more.values():  # PyG drops the given loops with their features
+            each.detach()[index[0] == index[1]] = torch.nan
         assert_close(*(sums.step(model, (x, index), **more)[0] for model in (ours, stock)))
 
 
@@ -504,3 +507,28 @@ def test_a_change_between_calls_is_noticed(sums, monkeypatch, name):
         LATER_CHANGES[name](model, monkeypatch)
     assert not torch.allclose(stock(x, index), before)
     assert_close(ours(x, index), stock(x, index))
+
+
+def test_the_loops_mean_of_a_hub_in_half_precision(device):
+    conv = opsdispatch.nn.GATConv(1, 1, edge_dim=1, bias=False).half().to(device)
+    for each in conv.parameters():
+        torch.nn.init.ones_(each)
+    index = torch.stack([torch.arange(1, 3000), torch.zeros(2999, dtype=torch.int64)]).to(device)
+    x = torch.ones(3000, 1, dtype=torch.float16, device=device)
+    assert_close(conv(x, index, 30 * x[1:]), x)
+
+
+@pytest.mark.parametrize("conv", [pyg.GATConv, pyg.GCNConv])
+def test_a_bad_index_is_named_by_its_place_before_loops_were_removed(sums, conv):
+    with pytest.raises(ValueError, match=r"edge_index\[0\]\[3\] is 9"):
+        sums.converted(conv(3, 2))(torch.ones(4, 3), torch.tensor([[0, 1, 2, 9], [0, 1, 0, 0]]))
+
+
+def test_loops_with_an_edge_index_object(sums):
+    stock, ((x, _), index) = pyg.GATConv((8, 8), 4).double(), graph("cpu", targets=4)
+    ours = sums.converted(stock)
+    for edges, size in (EdgeIndex(index, sparse_size=(7, 4)), None), (EdgeIndex(index), (7, 4)):
+        assert_close(ours((x, None), edges, size=size), stock((x, None), edges, size=size))
+    got, expected = (m(x, EdgeIndex(index), return_attention_weights=True) for m in (ours, stock))
+    assert type(got[1][0]) is type(expected[1][0]) is EdgeIndex
+    assert_close((got[0], got[1][1]), (expected[0], expected[1][1]))

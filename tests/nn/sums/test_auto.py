@@ -101,3 +101,19 @@ def test_a_small_conv_without_target_features_goes_by_its_size(any_device):
     assert conv((x, None), edges, size=(10, 12)).shape == (12, 8)
     with pytest.raises(ValueError, match="is 11, but must be at least 0 and less than 10"):
         conv((x, None), edges)
+
+
+@pytest.mark.parametrize("name", ["SAGEConv", "GCNConv", "GATConv", "GATv2Conv"])
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_a_small_sparse_adjacency_gets_pygs_result(name):
+    conv, stock, (x, edges) = make(name, "cpu"), make(name, "cpu", pyg), graph("cpu")
+    adjacency = torch.sparse_coo_tensor(edges, torch.ones(30), (10, 10)).coalesce().to_sparse_csr()
+    assert_close(conv(x, adjacency), stock(x, adjacency))
+
+
+@every_conv
+def test_a_small_conv_has_the_same_gradients_with_int32_edges(name):
+    conv, (x, edges) = make(name, "cpu"), graph("cpu")
+    x.requires_grad_()
+    losses = (conv(x, each).square().sum() for each in (edges.int(), edges))
+    assert_close(*(torch.autograd.grad(loss, x) for loss in losses), rtol=1e-4, atol=1e-4)

@@ -1,4 +1,4 @@
-"""The checks that the adapters of attention share."""
+"""Reads the call of a conv that attends, with the checks that all such adapters share."""
 
 import copy
 from collections.abc import Sequence
@@ -14,9 +14,16 @@ from opsdispatch.core.arguments import autocast_dtype
 from opsdispatch.dispatch import requested_backend
 from opsdispatch.nn import fast_path
 from opsdispatch.nn.fusion.attention import Tensors
-from opsdispatch.nn.fusion.backends import why_no_attention
+from opsdispatch.nn.fusion.backends import why_no_kernels
 from opsdispatch.nn.fusion.loops import with_self_loops
-from opsdispatch.nn.fusion.term import Attends, Term, dtype_in_product, read_graph, read_linear
+from opsdispatch.nn.fusion.term import (
+    Attends,
+    Returns,
+    Term,
+    dtype_in_product,
+    read_graph,
+    read_linear,
+)
 from opsdispatch.reference.attention import Form
 
 
@@ -24,7 +31,7 @@ class Reader:
     """Reads a conv's call piece by piece. After the first reason against fusing it, all is None."""
 
     def __init__(self, conv: Any, pyg_class: Any, x: Any, edge_index: Any, size: Any) -> None:
-        self._conv, self._given = conv, edge_index
+        self._conv = conv
         self._like: Any = None
         self.source: Any = None
         self.target: Any = None
@@ -69,16 +76,15 @@ class Reader:
         return edge_attr, self.linear("lin_edge", edge_attr, width, takes_bias=False)[0]
 
     def term(
-        self, form: Form, weight: Tensor, tensors: Tensors, after_dropout: bool | None
+        self, form: Form, weight: Tensor, tensors: Tensors, returns: Returns | None = None
     ) -> Term | str:
-        """The attention alone. `after_dropout` is None unless the weights are to be returned."""
+        """The attention alone, without what the conv adds to it."""
         if self.reason:
             return self.reason
         source, dtype = self.source, dtype_in_product(self.source)
         shape = index(source.shape[1]), index(weight.shape[0])
         if reason := why_refused(form, source.device, dtype, *shape):
             return reason
-        returns = None if after_dropout is None else (self._given, after_dropout)
         graph = source, self.target, self._targets, self.edge_index, None, False
         attention = Attends(form, tensors, returns)
         return Term(*graph, weight, None, None, dtype, dtype, attention=attention)
@@ -96,7 +102,7 @@ def why_refused(form: Form, device: torch.device, dtype: torch.dtype, k: int, n:
     """For sources of `k` features and messages of `n`."""
     if not (form.heads > 0 and n > 0 and k > 0 and 0 <= form.dropout <= 1):
         return "it has no heads or no features, or its dropout is no probability"
-    return why_no_attention(requested_backend(None), device, dtype, k, n, form.heads)
+    return why_no_kernels(requested_backend(None), device, dtype, k, n, form.heads)
 
 
 def dropout_of(conv: Any) -> float:
@@ -108,13 +114,11 @@ def dtype_of_softmax(dtype: torch.dtype, like: Tensor) -> torch.dtype:
     return dtype if autocast_dtype(like) is None else like.new_empty(0, dtype=dtype).exp().dtype
 
 
-def finish_gat(conv: Any, term: Term, root: Any, bias: Any, size: Any = None) -> Term | str:
+def finish_gat(conv: Any, term: Term, root: Any, bias: Any) -> Term:
     """What GAT and GATv2 have in common: the loops, the heads' mean, the residual and the bias."""
     assert term.weight is not None
     term = term._replace(out_dtype=torch.promote_types(term.dtype, term.weight.dtype))
     if conv.add_self_loops:
-        if size is not None and (size[0] is None or size[1] is None):
-            return "its size lacks a number"
         term = with_self_loops(term, conv.fill_value)
     if conv.concat:
         return term._replace(root=root, bias=bias)
