@@ -13,7 +13,13 @@ import torch
 from torch import Tensor
 
 from opsdispatch.backends.cuda import tuning
-from opsdispatch.backends.cuda.ops.attention_shapes import Pass, Shape, choose, gradient_passes
+from opsdispatch.backends.cuda.ops.attention_shapes import (
+    SUMMARY_WORDS,
+    Pass,
+    Shape,
+    choose,
+    gradient_passes,
+)
 from opsdispatch.backends.cuda.ops.tables import table_size
 from opsdispatch.backends.cuda.ops.tiling import ELEMENTS, ceil_div
 from opsdispatch.backends.cuda.runtime.compiler import Source, Variant
@@ -40,7 +46,6 @@ from opsdispatch.plugin import FLOAT_DTYPES, Device, Kernel, Problem, Run, sum_d
 TABLE_SIZES = (16, 64, 180)  # arguments end at 32 KB
 
 _MAX_ROW = 2**20  # columns of all heads, which keeps the grid's depth below 65,536
-_SUMMARY_WORDS = 4
 _SCORES = {"dot": "kDot", "additive": "kAdditive", "gatv2": "kGatv2"}
 _FILES = {
     Pass.FORWARD: "forward",
@@ -236,7 +241,7 @@ class _Attention:
             products=None,
         )
         if passes[0].kind is Pass.BY_TARGET:
-            fields["summaries"] = workspace(like, table.summaries * heads * _SUMMARY_WORDS, wide)
+            fields["summaries"] = workspace(like, table.summaries * heads * SUMMARY_WORDS, wide)
             if table.keeps_products:
                 fields["products"] = workspace(like, table.products * heads, wide)
         for each in passes:

@@ -11,6 +11,9 @@ from opsdispatch.backends.cuda import tuning
 from opsdispatch.backends.cuda.ops.tiling import VECTOR_BYTES, WARP_SIZE, ceil_div
 from opsdispatch.plugin import Problem, sum_dtype
 
+SUMMARY_WORDS = 4
+"""The sums that the pass by target leaves for each target and head."""
+
 _REGISTER_BYTES = 4
 _REGISTERS = 2**16  # of a multiprocessor
 _MOST_THREADS = 1024  # that every multiprocessor can have at once
@@ -108,6 +111,8 @@ def choose(problem: Problem, kind: Pass, is_aligned: bool) -> Shape:
     # The rows that a team keeps are widened once, outside its loop.
     kept = (rows.own + rows.sums) * slots * length + tuning.ATTENTION_OTHER_REGISTERS
     registers = kept * sum_bytes // _REGISTER_BYTES + in_flight * rows.gathered * row_registers
+    if kind in (Pass.BY_SOURCE, Pass.SHARED_BY_SOURCE):
+        registers += in_flight * SUMMARY_WORDS * sum_bytes // _REGISTER_BYTES
     threads = min(_REGISTERS // registers, _MOST_THREADS)
 
     heads = 1 if kind is Pass.SHARED_BY_SOURCE else problem.heads

@@ -21,7 +21,7 @@ _GROUP = Struct("Group", **addresses("out input"), a=I64, b=I64, c=I64, first_bl
 _SOURCES = {
     size: Source(
         "attention/grouped_transpose.cu",
-        transpose=Struct("Arguments", group_count=INT, groups=Array(_GROUP, size)),
+        grouped_transpose=Struct("Arguments", group_count=INT, groups=Array(_GROUP, size)),
     )
     for size in TABLE_SIZES
 }
@@ -34,7 +34,7 @@ def variant(dtype: torch.dtype, size: int) -> Variant:
 def _build(problem: Problem, device: Device) -> Run:
     size = table_size(TABLE_SIZES, problem.segments)
     code = variant(problem.dtype, size)
-    kernel = open_gpu(device.index).function(code, "transpose", overlaps=True)
+    kernel = open_gpu(device.index).function(code, "grouped_transpose", overlaps=True)
 
     def run(
         outs: Sequence[Tensor], inputs: Sequence[Tensor], shapes: Sequence[tuple[int, int, int]]

@@ -4,12 +4,15 @@
 #include "attention/columns.cuh"
 
 using Index = INDEX;
+// Unsigned, a row's address takes one instruction.
+using RowNumber = cutlass::platform::conditional<sizeof(Index) == 4, unsigned, u64>::type;
 
 enum ScoreKind { kDot, kAdditive, kGatv2 };
 
 constexpr ScoreKind kScore = SCORE;
 constexpr bool kKeyless = KEYLESS, kShared = SHARED;
 constexpr bool kHasBias = BIAS, kHasEdge = EDGE, kHasDropout = DROPOUT;
+constexpr bool kHasEdgeRow = kHasBias || kHasEdge;  // without which `order` may be null
 
 // With a shared value, the pass by source would read H rows of d_out for each position only to find
 // H numbers. So the pass by target leaves those.

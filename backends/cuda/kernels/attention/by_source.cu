@@ -46,7 +46,7 @@ struct BySource {
 
   Tensors tensors;
   Dropout dropout;
-  Index row, first_target;
+  RowNumber row, first_target;
   Source source;
   Row vector;
   Sums<Row> d_vector;
@@ -64,30 +64,26 @@ struct BySource {
   }
 
   INLINE Link link(i64 entry, int head, bool exists) const {
-    constexpr bool kHasEdgeRow = kHasBias || kHasEdge;
     const Arguments& a = tensors.a;
-    Link link = {0, 0, row, 0, head, false};
-    if (exists) link.target = a.back_index[entry] - first_target;
-    if (exists && (kHasEdgeRow || kHasDropout || kKeepsProducts)) {
-      link.position = a.back_order[entry];
-    }
-    if (exists && kHasEdgeRow) link.edge = a.order[link.position] - tensors.term.first_edge;
-    link.exists = exists && link.target < tensors.term.targets;  // the output may have fewer rows
-    return link;
+    const Term& term = tensors.term;
+    const RowNumber target = load_or_zero(a.back_index + entry, exists) - first_target;
+    const RowNumber position = load_or_zero(a.back_order + entry, exists);
+    const RowNumber edge =
+        load_or_zero(a.order + position, exists && kHasEdgeRow) - term.first_edge;
+    // The output may have fewer rows than the type has segments.
+    return {i64(position), target, row, edge, head, exists && target < term.targets};
   }
 
   INLINE Gathered gather(const Link& link) const {
     return {tensors.load_target(link.target, link.head, link.exists, kMakesValues),
             tensors.load_edge(link),
-            link.exists ? *tensors.summary(link.target, link.head) : Summary{},
+            load_or_zero(tensors.summary(link.target, link.head), link.exists),
             tensors.load_source(link.source, link.head, link.exists && !kMakesRest, false).key,
-            kKeepsProducts && kMakesRest && link.exists ? *tensors.product(link) : 0};
+            kKeepsProducts ? load_or_zero(tensors.product(link), link.exists) : 0};
   }
 
   INLINE void prefetch(const Link& link) const {
-    if (!link.exists) return;
-    Row::prefetch(tensors.out(link.target, link.head), tensors.a.value_width);
-    KeyRow::prefetch(tensors.query(tensors.term.given, link.target, link.head), tensors.a.key_width);
+    if (link.exists) tensors.prefetch_target(link.target, link.head);
   }
 
   INLINE void add(State& state, const Link* links, const Gathered* gathered) {
@@ -101,7 +97,7 @@ struct BySource {
     }
     UNROLL
     for (int i = 0; i < kInFlight; ++i) {
-      if (links[i].exists) add_position(state, links[i], gathered[i], scores[i], products[i]);
+      add_position(state, links[i], gathered[i], scores[i], products[i]);
     }
   }
 
@@ -116,7 +112,7 @@ struct BySource {
     const auto d_out = [&](int i) { return gathered.target.d_out[i]; };
     const auto by_key = [&](int i) { return own.by_key(i); };
 
-    // A target whose scores are all -inf adds zeros, even if its operands are not finite.
+    // Padding adds nothing. Nor does a target whose scores are all -inf, whatever its operands.
     const bool counts = summary.inverse_total != 0;
     if (counts) {
       if (kMakesValues) state.d_value.add(dropped, d_out);
@@ -125,6 +121,7 @@ struct BySource {
       if (kScore == kGatv2) d_vector.add(d_score, [&](int i) { return own.by_vector(i); });
     }
 
+    if (!link.exists) return;
     const Operands& grads = tensors.term.grads;
     if (kHasBias && kMakesRest && grads.bias && tensors.column == 0) {
       *tensors.bias(grads, link) = counts ? d_score * own.by_bias() : 0;

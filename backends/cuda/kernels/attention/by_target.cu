@@ -42,15 +42,16 @@ struct ByTarget : TargetPass {
   };
 
   INLINE void add(State& state, const Link* links, const Gathered* gathered) const {
-    Sum weights[kInFlight];
+    Sum products[kInFlight], weights[kInFlight];
+    UNROLL
+    for (int i = 0; i < kInFlight; ++i) products[i] = position(gathered[i]).product();
     weigh(state, links, gathered, weights);
     UNROLL
     for (int i = 0; i < kInFlight; ++i) {
-      const Position own = position(gathered[i]);
-      const Sum product = own.product();
       if (!links[i].exists) continue;
-      if (kKeepsProducts && tensors.column == 0) *tensors.product(links[i]) = product;
-      const Sum weighted = weights[i] * dropout.apply(links[i], product);
+      if (kKeepsProducts && tensors.column == 0) *tensors.product(links[i]) = products[i];
+      const Sum weighted = weights[i] * dropout.apply(links[i], products[i]);
+      const Position own = position(gathered[i]);
       const auto g = [&](int c) { return own.by_query(c); };
       state.totals.dp += weighted;
       state.totals.dp_g.add(weighted, g);

@@ -24,49 +24,62 @@ INLINE int first_column(int tile) {
   return tile * kSlots * kSlotColumns + threadIdx.x % kLanes * kLength;
 }
 
+// A load that is not wanted reads these. Were it under a condition, the compiler would work out its
+// whole address anew for each position.
+alignas(kVectorBytes) __device__ const char kZeros[32] = {};
+
+template <class Value>
+INLINE Value load_or_zero(const Value* address, bool is_wanted) {
+  static_assert(sizeof(Value) <= sizeof(kZeros));
+  return *(is_wanted ? address : reinterpret_cast<const Value*>(kZeros));
+}
+
 // A lane's part of one head of one row. It has zeros past the width, and if it does not exist.
+// `own` is the address of the lane's first column, which is number `column` of the head.
 struct Row {
   static constexpr int kCount = kSlots * kLength;
 
-  const T* start;
-  int width;
+  const T* own;
+  int width, column;
   bool exists;
   Vector held[kSlots];
 
+  static INLINE int offset(int column) { return column; }
+
   Row() = default;
-  INLINE Row(const T* start, int width, int column, bool exists)
-      : start(start), width(width), exists(exists) {
+  INLINE Row(const T* own, int width, int column, bool exists)
+      : own(own), width(width), column(column), exists(exists) {
     UNROLL
-    for (int slot = 0; slot < kSlots; ++slot) held[slot] = load(column + slot * kSlotColumns);
+    for (int slot = 0; slot < kSlots; ++slot) held[slot] = load(slot * kSlotColumns);
   }
 
   INLINE Sum operator[](int i) const { return Sum(held[i / kLength][i % kLength]); }
 
   // The lane's vectors are numbered through all tiles.
   INLINE Vector vector(int number) const {
-    return kTiled ? load(first_column(0) + number * kSlotColumns) : held[number];
+    return kTiled ? load(first_column(0) - column + number * kSlotColumns) : held[number];
   }
 
-  INLINE Vector load(int column) const {
-    Vector found = {};
-    if (exists && column < width) found = *reinterpret_cast<const Vector*>(start + column);
-    return found;
+  INLINE Vector load(int step) const {
+    const bool is_wanted = exists && column + step < width;
+    return load_or_zero(reinterpret_cast<const Vector*>(own + step), is_wanted);
   }
 
   // Each lane asks for one cache line.
-  static INLINE void prefetch(const T* start, int width) {
-    const int column = threadIdx.x % kLanes * (kLineBytes / sizeof(T));
-    if (column < width) prefetch_to_l2(start + column);
+  static INLINE void prefetch(const T* own, int width, int column) {
+    const int wanted = threadIdx.x % kLanes * (kLineBytes / sizeof(T));
+    if (wanted < width) prefetch_to_l2(own - column + wanted);
   }
 
   template <class ValueAt>
-  static INLINE void store(T* start, int width, int column, ValueAt value_at) {
+  static INLINE void store(T* own, int width, int column, ValueAt value_at) {
     UNROLL
-    for (int slot = 0; slot < kSlots; ++slot, column += kSlotColumns) {
+    for (int slot = 0; slot < kSlots; ++slot) {
       Vector rounded;
       UNROLL
       for (int i = 0; i < kLength; ++i) rounded[i] = T(value_at(slot * kLength + i));
-      if (column < width) *reinterpret_cast<Vector*>(start + column) = rounded;
+      const int step = slot * kSlotColumns;
+      if (column + step < width) *reinterpret_cast<Vector*>(own + step) = rounded;
     }
   }
 };
@@ -77,16 +90,18 @@ struct Scalar {
 
   T held;
 
+  static INLINE int offset(int) { return 0; }
+
   Scalar() = default;
-  INLINE Scalar(const T* start, int, int, bool exists) : held(exists ? *start : T()) {}
+  INLINE Scalar(const T* own, int, int, bool exists) : held(load_or_zero(own, exists)) {}
 
   INLINE Sum operator[](int) const { return Sum(held); }
 
-  static INLINE void prefetch(const T*, int) {}
+  static INLINE void prefetch(const T*, int, int) {}
 
   template <class ValueAt>
-  static INLINE void store(T* start, int, int column, ValueAt value_at) {
-    if (column == 0) *start = T(value_at(0));
+  static INLINE void store(T* own, int, int column, ValueAt value_at) {
+    if (column == 0) *own = T(value_at(0));
   }
 };
 

@@ -16,7 +16,7 @@ struct Arguments {
 };
 
 // A thread writes one element.
-extern "C" __global__ void transpose(const __grid_constant__ Arguments arguments) {
+extern "C" __global__ void grouped_transpose(const __grid_constant__ Arguments arguments) {
   take_turn();
   const Group& own = owner_of_block(arguments.groups, arguments.group_count);
   const i64 at = i64(blockIdx.x - own.first_block) * blockDim.x + threadIdx.x;

@@ -16,7 +16,7 @@ INLINE double exponential(double x) { return exp(x); }
 // One head of one position. Its rows are counted within the term.
 struct Link {
   i64 position;
-  Index target, source, edge;
+  RowNumber target, source, edge;
   int head;
   bool exists;  // or else it only pads a batch
 };
@@ -41,50 +41,56 @@ struct Tensors {
   const Arguments& a;
   const Term& term;
   int column;
+  i64 product_offset;  // from a position to its row of `products`
 
-  INLINE T* by_head(T* matrix, i64 row, int head, int width) const {
-    return row_of(matrix + head * width, row, a.heads * width);
-  }
-  INLINE T* heads_first(T* matrix, i64 target, int head) const {
-    return row_of(matrix, head * term.targets + target, a.value_width);
-  }
-  INLINE int key_width() const { return kScore == kAdditive ? 1 : a.key_width; }
+  INLINE Tensors(const Arguments& a, const Term& term, int column)
+      : a(a),
+        term(term),
+        column(column),
+        product_offset(kKeepsProducts ? term.first_product - a.ptr[a.type_ptr[term.type]] : 0) {}
 
-  INLINE T* out(i64 target, int head) const {
+  template <class Columns>
+  INLINE T* by_head(T* matrix, RowNumber row, int head, int width) const {
+    return row_of(matrix + head * width + Columns::offset(column), row, a.heads * width);
+  }
+  INLINE T* heads_first(T* matrix, RowNumber target, int head) const {
+    return row_of(matrix + column, head * term.targets + target, a.value_width);
+  }
+
+  INLINE T* out(RowNumber target, int head) const {
     return kShared ? heads_first(term.out, target, head)
-                   : by_head(term.out, target, head, a.value_width);
+                   : by_head<Row>(term.out, target, head, a.value_width);
   }
-  INLINE T* query(const Operands& of, i64 target, int head) const {
+  INLINE T* query(const Operands& of, RowNumber target, int head) const {
     return kShared && kScore == kDot ? heads_first(of.query, target, head)
-                                     : by_head(of.query, target, head, key_width());
+                                     : by_head<KeyRow>(of.query, target, head, a.key_width);
   }
-  INLINE T* key(const Operands& of, i64 source, int head) const {
-    return by_head(of.key, source, head, key_width());
+  INLINE T* key(const Operands& of, RowNumber source, int head) const {
+    return by_head<KeyRow>(of.key, source, head, a.key_width);
   }
-  INLINE T* value(const Operands& of, i64 source, int head) const {
-    return kShared ? row_of(of.value, source, a.value_width)
-                   : by_head(of.value, source, head, a.value_width);
+  INLINE T* value(const Operands& of, RowNumber source, int head) const {
+    return kShared ? row_of(of.value + column, source, a.value_width)
+                   : by_head<Row>(of.value, source, head, a.value_width);
   }
   INLINE T* edge(const Operands& of, const Link& link) const {
-    return by_head(of.edge, link.edge, link.head, a.key_width);
+    return by_head<Row>(of.edge, link.edge, link.head, a.key_width);
   }
   INLINE Sum* bias(const Operands& of, const Link& link) const {
-    return row_of(of.bias, link.edge, a.heads) + link.head;
+    return row_of(of.bias + link.head, link.edge, a.heads);
   }
-  INLINE Summary* summary(i64 target, int head) const {
-    return a.summaries + (term.first_summary + target) * a.heads + head;
+  INLINE Summary* summary(RowNumber target, int head) const {
+    return row_of(a.summaries + term.first_summary * a.heads + head, target, a.heads);
   }
   INLINE Sum* product(const Link& link) const {
-    const i64 position = link.position - a.ptr[a.type_ptr[term.type]];
-    return a.products + (term.first_product + position) * a.heads + link.head;
+    return a.products + (product_offset + link.position) * a.heads + link.head;
   }
 
-  INLINE Target load_target(i64 row, int head, bool exists, bool with_d_out) const {
+  INLINE Target load_target(RowNumber row, int head, bool exists, bool with_d_out) const {
     return {KeyRow(query(term.given, row, head), a.key_width, column, exists),
             Row(out(row, head), a.value_width, column, exists && with_d_out)};
   }
 
-  INLINE Source load_source(i64 row, int head, bool exists, bool with_value) const {
+  INLINE Source load_source(RowNumber row, int head, bool exists, bool with_value) const {
     const Row values(value(term.given, row, head), a.value_width, column, exists && with_value);
 #if KEYLESS
     return {values, values};
@@ -94,13 +100,23 @@ struct Tensors {
   }
 
   INLINE Edge load_edge(const Link& link) const {
-    return {kHasBias && link.exists ? *bias(term.given, link) : Sum(0),
+    return {load_or_zero(bias(term.given, link), kHasBias && link.exists),
             Row(edge(term.given, link), a.key_width, column, kHasEdge && link.exists)};
   }
 
   INLINE Row load_vector(int head, bool exists) const {
-    return Row(term.given.vector + head * a.key_width, a.key_width, column,
+    return Row(by_head<Row>(term.given.vector, 0, head, a.key_width), a.key_width, column,
                kScore == kGatv2 && exists);
+  }
+
+  INLINE void prefetch_target(RowNumber row, int head) const {
+    KeyRow::prefetch(query(term.given, row, head), a.key_width, column);
+    Row::prefetch(out(row, head), a.value_width, column);
+  }
+
+  INLINE void prefetch_source(RowNumber row, int head) const {
+    if (!kKeyless) KeyRow::prefetch(key(term.given, row, head), a.key_width, column);
+    Row::prefetch(value(term.given, row, head), a.value_width, column);
   }
 };
 

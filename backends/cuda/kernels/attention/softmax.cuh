@@ -52,12 +52,11 @@ struct TargetPass {
   }
 
   INLINE Link link(i64 position, int head, bool exists) const {
-    Link link = {position, 0, 0, 0, head, exists};
-    if (exists) link.source = tensors.a.index[position] - tensors.term.first_source;
-    if (exists && (kHasBias || kHasEdge)) {
-      link.edge = tensors.a.order[position] - tensors.term.first_edge;
-    }
-    return link;
+    const Term& term = tensors.term;
+    const RowNumber source = load_or_zero(tensors.a.index + position, exists) - term.first_source;
+    const RowNumber edge =
+        load_or_zero(tensors.a.order + position, exists && kHasEdgeRow) - term.first_edge;
+    return {position, 0, source, edge, head, exists};
   }
 
   INLINE Gathered gather(const Link& link) const {
@@ -66,10 +65,7 @@ struct TargetPass {
   }
 
   INLINE void prefetch(const Link& link) const {
-    if (!link.exists) return;
-    const Operands& given = tensors.term.given;
-    Row::prefetch(tensors.value(given, link.source, link.head), tensors.a.value_width);
-    if (!kKeyless) KeyRow::prefetch(tensors.key(given, link.source, link.head), tensors.a.key_width);
+    if (link.exists) tensors.prefetch_source(link.source, link.head);
   }
 
   INLINE Position position(const Gathered& gathered) const {

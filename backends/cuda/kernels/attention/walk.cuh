@@ -112,7 +112,7 @@ INLINE typename Pass::State fold_entries(Pass& pass, const Task& task, int head,
     typename Pass::Gathered gathered[kInFlight];
     UNROLL
     for (int i = 0; i < kInFlight; ++i) gathered[i] = pass.gather(links[i]);
-    // The registers have no room for a second row, so the cache waits for it instead.
+    // Where the registers have no room for a second row, the cache fetches it meanwhile.
     if (kInFlight == 1) pass.prefetch(pass.link(task.begin + done, head, done < task.length));
     pass.add(state, links, gathered);
   }
@@ -136,7 +136,7 @@ INLINE Pass walk_rows(const Arguments& a) {
     }
   }
 
-  const Tensors tensors{a, term, place.column};
+  const Tensors tensors(a, term, place.column);
   Pass pass(tensors, task.row, place.head, task.length > 0);
   const typename Pass::State state = fold_entries(pass, task, place.head, a.heads);
   if (task.row >= 0 && is_split) Partial<typename Pass::State>(a, term, place, number).store(state);
@@ -170,5 +170,5 @@ INLINE void merge_hubs(const Arguments& a) {
   __syncthreads();
   if (!has_share || place.row > 0) return;
   merge(1, shares, 1);
-  state.finish(Tensors{a, term, place.column}, row, place.head);
+  state.finish(Tensors(a, term, place.column), row, place.head);
 }
