@@ -19,9 +19,12 @@ from opsdispatch.backends.cuda.runtime.structs import ADDRESS, I64, INT, TENSOR_
 from opsdispatch.core import prepared
 from opsdispatch.dispatch import registry, selector
 from opsdispatch.nn import HeteroConv, SAGEConv
+from opsdispatch.ops.attention.composed import AttentionPlan, Span
+from opsdispatch.ops.attention.typed import TypedAttention, typed_attention
 from opsdispatch.plans import graph as graph_plans
 from opsdispatch.plans.pairs import Graph, sort_into_pairs
 from opsdispatch.plugin import Device, hookimpl
+from opsdispatch.reference.attention import Form, Operands
 
 CONTEXT, STREAM = 0x1234, 0x5678
 POINTER = ctypes.c_void_p
@@ -182,6 +185,23 @@ def typed_layer(rows):
         train(*layer({"a": leaf(rows, 8), "b": leaf(rows % 7 + 2, 8)}, edges).values())
 
 
+def attend(rows, score="dot", is_shared=False, terms=3, needs_value=True):
+    """With a plan whose contents nothing reads."""
+    operands, spans = [], []
+    for term in range(terms):
+        targets, sources, edges = 100 + rows % 9 + term, rows % 7 + 2, rows // (term + 1)
+        width = 4 if score == "additive" else 32
+        query = leaf(4, targets, 8) if is_shared and score == "dot" else leaf(targets, width)
+        key = None if score == "gatv2" or query.dim() == 3 else leaf(sources, width)
+        value = leaf(sources, 8 if is_shared else 32).requires_grad_(needs_value)
+        operands.append(Operands(query, key, value, leaf(1, 4, 8) if score == "gatv2" else None))
+        spans.append(Span(term, term * sources, term * rows, edges))
+    ptr, index = torch.zeros(rows, dtype=torch.int64), torch.zeros(rows, dtype=torch.int32)
+    plan = AttentionPlan(ptr, index, index, ptr, ptr, index, index)
+    form = Form(score, 4, is_shared, 0.5, 0.2)
+    train(*typed_attention(TypedAttention(form, operands, spans, plan, None, False, "cuda")))
+
+
 CALLS = {
     "tensorop": lambda rows: product(rows, 16),
     "wgmma": lambda rows: product(rows, 520),
@@ -193,6 +213,8 @@ CALLS = {
     "delta": delta,
     "graph": graph,
     "typed layer": typed_layer,
+    "attention": lambda rows: attend(rows + 200, "gatv2"),
+    "shared attention": lambda rows: attend(rows + 200, "additive", is_shared=True),
 }
 
 
@@ -222,6 +244,31 @@ def test_a_pass_is_one_call_of_the_launcher(card, install, monkeypatch):
     assert len(calls) == 4 and len(card.launches) == 2 * (3 + 5)
     programs = [each.name for variants in prepared._variants.values() for each in variants]
     assert sorted(each for each in programs if "product" in each) == ["product", "product backward"]
+
+
+@pytest.mark.parametrize(
+    ("score", "is_shared", "needs_value", "count"),
+    [
+        ("dot", False, True, 6),
+        ("gatv2", False, False, 7),
+        ("additive", True, True, 8),
+        ("additive", True, False, 6),
+        ("dot", True, False, 4),
+    ],
+)
+def test_attention_takes_a_few_launches_for_all_terms(
+    card, install, score, is_shared, needs_value, count
+):
+    install(True)
+    attend(1000, score, is_shared, 20, needs_value)
+    assert len(card.launches) == count
+
+
+def test_attention_has_one_program_with_and_without_hubs(card, install):
+    install(True)
+    for rows in 3, 70, 64, 5000:
+        attend(rows)
+    assert {len(variants) for variants in prepared._variants.values()} == {1}
 
 
 def test_misaligned_rows_are_copied_between_calls(card, install):

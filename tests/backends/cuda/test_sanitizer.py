@@ -15,13 +15,15 @@ import pytest
 import torch
 
 import opsdispatch as od
+from opsdispatch.conformance import Status, cases, run_case, targets
 from opsdispatch.nn import HeteroConv, RGCNConv, SAGEConv
 from opsdispatch.ops.delta.chunk_states import chunk_states
 
 SIZES = [0, 1, 130, 0, 700, 65, 0]
 KERNELS = (
     "multiply|finish|_sums|dot_rows|scan|mark_starts|check_ptr|_index|spoil|_keys|_bins|_offsets"
-    "|clear|delta_|chunk_states|_edges|coo_to_csr|group_pairs|convert|add|join_splits"
+    "|clear|delta_|chunk_states|_edges|coo_to_csr|group_pairs|convert|add|join_splits|attention_"
+    "|grouped_transpose"
 )
 
 
@@ -83,12 +85,29 @@ def graphs(dtype):
     for edges, high in (0, 300), (9001, 300), (9001, 400):
         edge_index = torch.randint(high, (2, edges), device="cuda")
         train(od.edge_sum(x, edge_index, reduce="mean"), od.edge_dot(x, x, edge_index))
+        heads, bias = values(dtype, 300, 3, 5), values(dtype, edges, 3)
+        train(od.edge_attention(heads, heads, heads, edge_index, bias=bias, dropout=0.5))
         layer = RGCNConv(8, 8, 5).to("cuda", dtype)
         train(layer(x, edge_index, torch.randint(5, (edges,), device="cuda")))
         hubs = torch.stack([edge_index[0], edge_index[1] % 2])
         by_type = {("a", "to", "a"): edge_index, ("a", "hub", "a"): hubs}
         layer = HeteroConv({key: SAGEConv(8, 3) for key in by_type}, "mean").to("cuda", dtype)
         train(layer({"a": x}, by_type)["a"])
+
+
+def attention(dtype):
+    """The conformance cases reach every score, and hubs in both directions."""
+    chosen = {
+        "typed_attention": ("hubs-", "empty_parts-"),
+        "typed_attention_gradients": ("hubs-", "empty_parts-"),
+        "grouped_transpose": "",
+    }
+    for op, starts in chosen.items():
+        target = next(each for each in targets("cuda", op) if each.dtype == dtype)
+        for case in cases(op):
+            if case.name.startswith(starts):
+                result = run_case(target, case)
+                assert result.status is Status.PASSED, str(result)
 
 
 def exercise(dtype, backend, tool):
@@ -100,6 +119,7 @@ def exercise(dtype, backend, tool):
         delta_scans(dtype, offsets, tool)
     passes_over_chunks(dtype)
     graphs(dtype)
+    attention(dtype)
     for count in 50, 5000:
         od.Segments.from_types(torch.randint(-1, count + 1, (20_000,), device="cuda"), count)
     torch.cuda.synchronize()
