@@ -3,11 +3,14 @@
 import dataclasses
 import importlib
 import os
+import warnings
 
 import pytest
 
 from opsdispatch import explain
 from opsdispatch.backends.vulkan.runtime import devices, probe
+from opsdispatch.dispatch.registry import registry
+from opsdispatch.dispatch.selector import forget_choices
 from opsdispatch.plugin import Unavailable
 
 
@@ -15,6 +18,14 @@ from opsdispatch.plugin import Unavailable
 def missing():
     """Skips for the lack of something that lavapipe has, unless CI has promised lavapipe."""
     return pytest.fail if os.environ.get("REQUIRE_LAVAPIPE") else pytest.skip
+
+
+def _forget_a_failed_probe():
+    """The registry keeps its first answer, from collection, though the drivers answer by now."""
+    probed = registry()._probed
+    if isinstance(probed.get("vulkan"), Unavailable):
+        warnings.warn(f"an earlier probe of Vulkan failed: {probed.pop('vulkan')}", stacklevel=2)
+        forget_choices()
 
 
 @pytest.fixture
@@ -27,6 +38,7 @@ def adapter(missing, monkeypatch, capfd):
         found = probe.adapters()[0]
     except Unavailable as error:
         missing(f"needs Vulkan: {error}")
+    _forget_a_failed_probe()
     yield found
     printed = "".join(capfd.readouterr())
     assert "Validation" not in printed, printed
