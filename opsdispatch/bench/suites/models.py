@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -40,6 +40,7 @@ from opsdispatch.bench.workloads.sampled import Batch, EdgeType
 from opsdispatch.nn import accelerate
 
 LOSS_SCALE = 1024  # of the checked step, whose gradients would underflow in float16
+CHECKED_SLOPE = 0.9
 
 Typed = tuple[dict[str, Tensor], dict[EdgeType, Tensor]]
 Inputs = tuple[Any, ...]  # features and edges, typed or not, and perhaps the edges' types
@@ -68,11 +69,15 @@ def measure(
     metadata, batches, untyped, details = _data(workload, widths[0], dtype, settings)
     twin = Untyped(workload.conv, widths, torch.relu).to(device, dtype)
     # Among millions of ReLUs, rounding flips a few, and each moves a gradient by far more than the
-    # tolerance. So gradients are checked on the same model with a smooth activation.
+    # tolerance. So gradients are checked on the same model with a smooth activation, and with only
+    # a slight bend in attention's leaky ReLU.
     stock, smooth = (
         workload.typed(metadata, workload.conv, widths, activation).to(device, dtype)
         for activation in (torch.relu, silu)
     )
+    for conv in smooth.modules():
+        if hasattr(conv, "negative_slope"):
+            cast(Any, conv).negative_slope = CHECKED_SLOPE
     # Each contender's dropout draws other numbers, so it is on while timing and off for the checks.
     smooth.train(not workload.has_dropout)
     ours, compiled = accelerate(copy.deepcopy(stock)), cache(lambda: _compiled(stock))
