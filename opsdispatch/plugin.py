@@ -61,15 +61,16 @@ in no segment, and the core fills their rows of the output (see `Kernel.fills_le
         `gatv2`     `<vector, leaky(q + k + e)> + b`; always `keyless`; `vector` is None otherwise
     The row is the sum of `softmax(scores)[j] * v`. With no positions, or all scores `-inf`, the
     softmax is zeros. A NaN or an infinity spreads only to the rows that use it. `Problem` has C as
-    `k`, D as `n` and H as `heads`, none of which is 0, and no row count. `query`, `key` and `edge`
-    are `[rows, H * C]`, `value` and the output `[rows, H * D]`, `vector` is `[1, H, C]`, and `bias`
-    is `[rows, H]` in `sum_dtype`, as all scores and sums are. With the flag `shared`, all heads
-    read the same `value` of `[rows, D]`, and the output is `[H, rows, D]`. That goes with
-    `additive`, or with a `keyless` `dot` whose `query` is `[H, rows, D]` too, and has no `edge`.
-    With the flag `dropout`, `seed` holds one int64, and `0 < dropout <= 1`. A weight is multiplied
-    by `1 / (1 - dropout)` if the top 32 bits of SplitMix64's output number `j * H + h` from that
-    seed are at least `floor(dropout * 2**32)`, and otherwise by 0. The bits are the same on every
-    run. For a backend that leaves this out, the core composes it of the two primitives above.
+    `k`, D as `n` and H as `heads`, none of which is 0. Its `segments` counts the terms, and it has
+    no row count. `query`, `key` and `edge` are `[rows, H * C]`, `value` and the output
+    `[rows, H * D]`, `vector` is `[1, H, C]`, and `bias` is `[rows, H]` in `sum_dtype`, as all
+    scores and sums are. With the flag `shared`, all heads read the same `value` of `[rows, D]`, and
+    the output is `[H, rows, D]`. That goes with `additive`, or with a `keyless` `dot` whose `query`
+    is `[H, rows, D]` too, and has no `edge`. With the flag `dropout`, `seed` holds one int64, and
+    `0 < dropout <= 1`. A weight is multiplied by `1 / (1 - dropout)` if the top 32 bits of
+    SplitMix64's output number `j * H + h` from that seed are at least `floor(dropout * 2**32)`, and
+    otherwise by 0. The bits are the same on every run. For a backend that leaves this out, the core
+    composes it of the two primitives above.
 
 `typed_attention_gradients(grads, d_outs, terms, ptr, index, order, type_ptr, back_ptr, back_index,
 back_order, seed, scale, slope, dropout)`
