@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
@@ -39,6 +39,16 @@ def require_real(tensor: object) -> None:
         _refuse()
 
 
+def recompute_later(tensors: Iterable[object]) -> None:
+    """A program's backward pass is to make these results of a primitive again, and not keep them.
+
+    It repeats the whole call, with its other results. Elsewhere autograd keeps them as usual.
+    """
+    for each in tensors:
+        if type(each) is Buffer:
+            each.is_recomputed = True
+
+
 class Buffer:
     """An operand, an output or scratch memory of a program. Its sizes may be `Size`s.
 
@@ -73,6 +83,9 @@ class Buffer:
         self._is_dense = strides is None
         self.squeezed: Buffer | None = None
         """What this is with a dimension of one in front."""
+        self.origin: tuple[Any, tuple[Any, ...], int] | None = None
+        """The primitive that made it, that call's arguments, and its place among the outputs."""
+        self.is_recomputed = False
         self.last_use: tuple[Any, ...] | None = None
         """The arguments of the step after which nothing needs it."""
         self._address: Size | None = None

@@ -96,5 +96,7 @@ class Primitive:
                 out = self._body(*args)
         if self._derivatives is not None:
             outputs = [out] if type(out) is Buffer else out
+            for place, each in enumerate(outputs):
+                each.origin = self, args, place
             recording.note(self._derivatives, flat, outputs, self._takes_list)
         return out

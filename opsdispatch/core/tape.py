@@ -20,16 +20,31 @@ class _Kept(NamedTuple):
         return value.unsqueeze(0) if self.is_unsqueezed else value
 
 
-def _restored(arg: Any, kept: tuple[Sequence[Any], Sequence[Any]]) -> Any:
+class _Recomputed(NamedTuple):
+    """An argument that the backward pass makes again, as one result of a primitive."""
+
+    primitive: Any
+    args: list[Any]
+    """One list for all results of the call."""
+    place: int
+
+
+def _restored(arg: Any, kept: tuple[Sequence[Any], Sequence[Any]], made: dict[int, Any]) -> Any:
+    """`made` has the results of the calls that have been repeated so far."""
     if type(arg) is list:
-        return [_restored(each, kept) for each in arg]
+        return [_restored(each, kept, made) for each in arg]
+    if type(arg) is _Recomputed:
+        if id(arg.args) not in made:
+            outs = arg.primitive(*_restored(arg.args, kept, made))
+            made[id(arg.args)] = outs if isinstance(outs, (list, tuple)) else [outs]
+        return made[id(arg.args)][arg.place]
     return arg.among(kept) if type(arg) is _Kept else arg
 
 
 class _Entry(NamedTuple):
     derivatives: Any
     args: tuple[Any, ...]
-    """Constants and `_Kept`s, with None for what the derivatives can do without."""
+    """Constants, `_Kept`s and `_Recomputed`s, with None for what the derivatives can do without."""
     inputs: tuple[int, ...]
     """The number of each argument that needs a gradient, and -1 for the others."""
     outputs: tuple[int, ...]
@@ -50,6 +65,7 @@ class Tape:
         tensors: list[Any] = []
         sizes: list[Any] = []
         places: dict[int, _Kept] = {}
+        repeated: dict[int, list[Any]] = {}
 
         def kept(arg: Any) -> Any:
             if type(arg) is list:
@@ -58,6 +74,12 @@ class Tape:
                 return arg
             if type(arg) is Buffer and arg.squeezed is not None:  # the view need not be made
                 return kept(arg.squeezed)._replace(is_unsqueezed=True)
+            if type(arg) is Buffer and arg.is_recomputed:
+                assert arg.origin is not None, "only a primitive's results can be recomputed"
+                primitive, args, place = arg.origin
+                if id(args) not in repeated:
+                    repeated[id(args)] = kept(list(args))
+                return _Recomputed(primitive, repeated[id(args)], place)
             if id(arg) not in places:
                 store = sizes if isinstance(arg, Size) else tensors
                 places[id(arg)] = _Kept(len(store), store is sizes)
@@ -77,6 +99,7 @@ class Tape:
                     takes_list,
                 )
             )
+        self._last_readers = {n: entry for entry in self._entries for n in entry.outputs}
         self.is_recordable = all(entry.derivatives.is_recordable for entry in self._entries)
         self._structure = None if type(results) is Buffer else type(results)
         outputs = [results] if self._structure is None else list(results)
@@ -104,17 +127,24 @@ class Tape:
         for number, grad in zip(self._outputs, given, strict=False):
             if number >= 0:
                 grads[number] = grad
+        made: dict[int, Any] = {}
         for entry in self._entries:
-            upstream = [grads[number] for number in entry.outputs]
-            if all(grad is None for grad in upstream):
-                continue
-            args = [_restored(arg, kept) for arg in entry.args]
-            for needs in self._rounds(entry):
-                found = entry.derivatives.backward(args, needs, *upstream)
-                for number, is_needed, grad in zip(entry.inputs, needs, found, strict=False):
-                    if is_needed and grad is not None:
-                        grads[number] = grad if grads[number] is None else grads[number] + grad
+            if any(grads[number] is not None for number in entry.outputs):
+                self._pass_on(entry, [_restored(arg, kept, made) for arg in entry.args], grads)
         return grads[: self._operands]
+
+    def _pass_on(self, entry: _Entry, args: list[Any], grads: list[Any]) -> None:
+        """Turns the outputs' gradients into the inputs', and lets go of the former."""
+        upstream = [grads[number] for number in entry.outputs]
+        for needs in self._rounds(entry):
+            found = entry.derivatives.backward(args, needs, *upstream)
+            for number, is_needed, grad in zip(entry.inputs, needs, found, strict=False):
+                if is_needed and grad is not None:
+                    grads[number] = grad if grads[number] is None else grads[number] + grad
+        # Each term of a sum has an entry, so two may read one gradient.
+        for number in entry.outputs:
+            if self._last_readers[number] is entry:
+                grads[number] = None
 
     def _rounds(self, entry: _Entry) -> list[tuple[bool, ...]]:
         """Which gradients to ask for. A first argument that the function made comes last.

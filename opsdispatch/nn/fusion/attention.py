@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from opsdispatch.core.buffers import recompute_later
 from opsdispatch.nn.fusion.matrices import Gather, Matrices
 from opsdispatch.ops.attention.composed import Span
 from opsdispatch.ops.attention.typed import TypedAttention, typed_attention
@@ -88,6 +89,9 @@ class Steps:
         }
         self.kept = [x for x in (weight, *tensors[: len(PARAMETERS)]) if x is not None]
 
+    def folds_keys(self) -> bool:
+        return self.form.is_shared and self.form.score == "dot"
+
     def has_value_bias_apart(self) -> bool:
         return self.form.is_shared and self.own.value_bias is not None
 
@@ -100,12 +104,17 @@ _PASSED_ON = "query by target", "value bias", "spread bias", "message"
 """The values that no backward pass needs, so that the program may free them early."""
 
 
-def _run(step: Callable[[list[Any]], Sequence[Tensor]], jobs: Sequence[Job]) -> None:
+def _run(
+    step: Callable[[list[Any]], Sequence[Tensor]], jobs: Sequence[Job], again: bool = False
+) -> None:
+    """With `again`, the backward pass repeats the step in place of keeping its results."""
     if not jobs:
         return
     for (term, name, _), made in zip(jobs, step([job[2] for job in jobs]), strict=True):
         term.values[name] = made
-        if name not in _PASSED_ON:
+        if again:
+            recompute_later([made])
+        elif name not in _PASSED_ON:
             term.kept.append(made)
 
 
@@ -115,12 +124,13 @@ def messages(matrices: Matrices, terms: Sequence[Steps]) -> list[Tensor]:
     _fold_vectors(terms, backend)
     jobs: list[Job] = [(t, "source", t.sources) for t in terms if t.method.copies_sources]
     _run(matrices.copy_sources, jobs)
-    jobs = [(t, "target", t.targets) for t in terms if t.method.copies_targets]
-    _run(matrices.copy_targets, jobs)
-    _project(terms, matrices)
-    dots = [term for term in shared if term.form.score == "dot"]
+    _project([term for term in terms if not term.folds_keys()], matrices, again=False)
+    # A query that has taken in the keys' weight is as wide as the sources for each head. Making
+    # such queries again costs little, and spares most of what these terms would keep.
+    dots = [term for term in terms if term.folds_keys()]
+    _project(dots, matrices, again=True)
     jobs = [(term, "query", (term.own.key_weight, term.values["query"])) for term in dots]
-    _run(_by_head(INPUTS, jobs, backend), jobs)
+    _run(_by_head(INPUTS, jobs, backend), jobs, again=True)
     _run_kernels(terms, matrices)
     jobs = [(term, "message", (term.values["sums"], term.weight)) for term in shared]
     _run(_by_head(OUTPUTS, jobs, backend), jobs)
@@ -157,8 +167,10 @@ def _fold_vectors(terms: Sequence[Steps], backend: str) -> None:
     _run(_by_head(INPUTS, jobs, backend), jobs)
 
 
-def _project(terms: Sequence[Steps], matrices: Matrices) -> None:
+def _project(terms: Sequence[Steps], matrices: Matrices, again: bool) -> None:
     """The products that give a number for each head are far thinner, and launched apart."""
+    jobs: list[Job] = [(t, "target", t.targets) for t in terms if t.method.copies_targets]
+    _run(matrices.copy_targets, jobs, again)
     thin: list[Job] = []
     wide: list[Job] = []
     for term in terms:
@@ -183,14 +195,14 @@ def _project(terms: Sequence[Steps], matrices: Matrices) -> None:
             values["value"] = source
         else:
             wide.append((term, "value", (source, term.weight, own.value_bias)))
-    _run(_linear(matrices.backend), thin)
-    _run(_linear(matrices.backend), wide)
-    jobs: list[Job] = []
+    _run(_linear(matrices.backend), thin, again)
+    _run(_linear(matrices.backend), wide, again)
+    jobs = []
     for place, term in enumerate(t for t in terms if "query by target" in t.values):
         assert term.targets is not None
         queries = term.targets._replace(key=place, x=term.values["query by target"])
         jobs.append((term, "query", queries))
-    _run(matrices.copy_targets, jobs)
+    _run(matrices.copy_targets, jobs, again)
 
 
 def _run_kernels(terms: Sequence[Steps], matrices: Matrices) -> None:

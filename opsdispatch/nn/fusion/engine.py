@@ -109,7 +109,7 @@ class PlannedLayer:
             results = sum([each.terms[0].targets for each in outputs])
             turns = cut_into_turns(rows, results, torch.is_grad_enabled())
         owners = [place for place, output in enumerate(outputs) for _ in output.terms]
-        features = _Features(self._options[1][0])
+        features = _Features(self._options[1][0], self._options[2] and _has_frozen_weights(rows))
         outs: dict[int, Tensor] = {}
         for turn in turns:
             by_owner: dict[int, list[Any]] = {}
@@ -185,20 +185,34 @@ def _edge_weights(terms: Sequence[Term], like: Tensor) -> Tensor:
     return (parts[0] if len(parts) == 1 else torch.cat(parts)).unsqueeze(1)
 
 
-class _Features:
-    """Casts or packs each tensor of features at most once."""
+def _has_frozen_weights(rows: Sequence[Row]) -> bool:
+    """Attention may keep the features even then. PyG does not, so its callers may write to them."""
+    if not torch.is_grad_enabled() or modes.needs_operators():
+        return False
+    for term, *_ in rows:
+        if term.attention is not None:
+            own = term.attention.tensors
+            for weight in term.weight, own.query_weight, own.edge_weight:
+                if weight is not None and not weight.requires_grad:
+                    return True
+    return False
 
-    def __init__(self, dtype: torch.dtype) -> None:
-        self._dtype = dtype
+
+class _Features:
+    """Casts, packs or copies each tensor of features at most once."""
+
+    def __init__(self, dtype: torch.dtype, copies: bool) -> None:
+        self._dtype, self._copies = dtype, copies
         self._made: list[tuple[Tensor, Tensor]] = []
 
     def ready(self, x: Tensor) -> Tensor:
-        if x.dtype == self._dtype and (torch.compiler.is_compiling() or x.is_contiguous()):
+        is_ready = x.dtype == self._dtype and (torch.compiler.is_compiling() or x.is_contiguous())
+        if is_ready and not self._copies:
             return x
         for given, made in self._made:
             if given is x:
                 return made
-        self._made.append((x, x.to(self._dtype).contiguous()))
+        self._made.append((x, x.clone() if is_ready else x.to(self._dtype).contiguous()))
         return self._made[-1][1]
 
 

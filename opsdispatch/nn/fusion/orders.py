@@ -52,14 +52,19 @@ def cheaper_method(term: Term, pairs: int, edges: int, leaves_out: bool) -> Meth
     assert term.attention is not None and term.weight is not None
     (form, own, _), (n, k), sources = term.attention, term.weight.shape, term.source.shape[0]
     device = "cpu" if term.source.is_cpu else "gpu"
-    gather, least = tuning.GATHER_COST[device], tuning.LEAST_SAVING[device]
+    gather = tuning.GATHER_COST[device]
     product = k * n * (2 if form.score == "dot" else 1)
     keys = k * gather * (form.score == "additive")
+
+    def is_worth_it(plain: int, other: int, nodes: int) -> bool:
+        """Given both costs, and the number of nodes that the plain way makes a row for."""
+        spares_memory = nodes * n * term.dtype.itemsize >= tuning.LEAST_SPARED_BYTES
+        return plain - other > max(plain // 4, 0 if spares_memory else tuning.LEAST_SAVING[device])
 
     def with_sources(each: int) -> tuple[int, bool]:
         """The cost of so much work for each source, and whether copying is the cheaper way."""
         whole, copied = sources * each, edges * (each + k * gather)
-        copies = not leaves_out and edges < sources and whole - copied > max(least, whole // 4)
+        copies = not leaves_out and edges < sources and is_worth_it(whole, copied, sources)
         return copied if copies else whole, copies
 
     cost, copies_sources = with_sources(product + keys + n * gather)
@@ -68,14 +73,14 @@ def cheaper_method(term: Term, pairs: int, edges: int, leaves_out: bool) -> Meth
     if may_sum_first(term) and pairs * form.heads * k <= 2 * edges * n:
         summing, copies = with_sources(keys)
         summing += edges * k * (gather + form.heads) + pairs * (product + form.heads * k * gather)
-        if cost - summing > max(least, cost // 4):
+        if is_worth_it(cost, summing, sources):
             form, copies_sources = form._replace(is_shared=True), copies
 
     copies_targets = False
     if own.query_weight is not None:
         width = own.query_weight.shape[1]
         each = width * (gather if form.score == "additive" else n)
-        whole = term.targets * each
-        copies_targets = whole - pairs * (each + width * gather) > max(least, whole // 4)
+        copied = pairs * (each + width * gather)
+        copies_targets = is_worth_it(term.targets * each, copied, term.targets)
     width = k if form.is_shared else n
     return Method(form, width, copies_sources, copies_targets, leaves_out)

@@ -107,12 +107,15 @@ def _convolve(
     matrices = Matrices(given, backend, attends)
     layer = _Layer(layouts, given)
     weights = added_up(layer.groups, dtypes[0])
+    # The backward pass goes the other way, so attention's scratch is gone before the roots' turn.
+    has_targets = layouts[0][2] is not None
+    addends = _own_parts(layer, weights, backend) if has_targets and attends and keeps else None
     found = _sum(layer, matrices, weights) | _attend(layer, matrices, weights)
     messages = [found[place][0] for place in range(len(layer.terms))]
     outs = messages
-    if layouts[0][2] is not None:
+    if has_targets:
         terms = [(term.output, term.sources.numbers) for term in layer.terms]
-        addends = _own_parts(layer, weights, backend)
+        addends = addends or _own_parts(layer, weights, backend)
         outs = matrices.into_targets(terms, messages, addends, layer.targets)
 
     made = [[out] for out in outs]

@@ -5,6 +5,8 @@ GATHER_COST = {"cpu": 10, "gpu": 30}
 # Multiplying first must save so many of them, and a third of the term's cost. With less, batches
 # that are nearly alike would each need a program of their own.
 LEAST_SAVING = {"cpu": 2e7, "gpu": 3e9}
+# A cheaper method of attention is also worth its steps if it spares a tensor of so many bytes.
+LEAST_SPARED_BYTES = 16 << 20
 # Where the counts are not known, a layer multiplies first if it narrows by this factor.
 NARROWING = 4
 # HGT folds its projections into its edge types' weights up to so many pairs for each node.

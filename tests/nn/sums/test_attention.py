@@ -94,6 +94,37 @@ def test_every_method(sums, device, force, conv, methods):
     sums.check(sums.converted(stock), stock, sums.batch(device), ["b"])
 
 
+@each_conv
+@pytest.mark.parametrize("method", [METHODS[0], METHODS[4], METHODS[5]], ids=str)
+def test_features_may_be_written_to_where_pyg_keeps_none(sums, device, force, conv, method):
+    force(method)
+    stock, (xs, index) = disturbed(conv((8, 8))).double().to(device), graph(device)
+    for name, each in stock.named_parameters():
+        each.requires_grad_(not name.endswith("weight"))
+    results = []
+    for model in sums.converted(stock), stock:
+        sources, targets = (2 * x for x in xs)
+        targets += model((sources, targets), index)
+        sources += 1
+        leaves = [each for each in (*xs, *model.parameters()) if each.requires_grad]
+        results.append(torch.autograd.grad(targets.sin().sum(), leaves))
+    assert_close(*results)
+
+
+@pytest.mark.parametrize("copies_targets", [False, True])
+def test_queries_as_wide_as_all_heads_sources_are_not_kept(sums, device, force, copies_targets):
+    force((True, False, copies_targets))
+    stock, (xs, index), shapes = disturbed(CONVS["transformer"]()).double(), graph(device), []
+    ours = sums.converted(stock.to(device))
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda x: shapes.append(x.shape) or x, lambda x: x
+    ):
+        ours(xs, index)
+    pairs = len(index[1].unique())
+    assert [each for each in shapes if each[-2:] == (pairs, 8)] == [(2, pairs, 8)]  # the sums
+    sums.check(ours, stock, (xs, index))
+
+
 def test_terms_of_one_layout_may_differ_in_width(sums, device, force):
     force((True, False, False))
     for widths in {"a": 8, "b": 8, "c": 8}, {"a": 3, "b": 5, "c": 6}:
@@ -111,7 +142,10 @@ def test_terms_of_one_layout_may_differ_in_width(sums, device, force):
         ((20, 20, 2, 20), (False, False, False)),  # too small for further steps
     ],
 )
-def test_only_the_rows_that_are_used_are_projected(counts, expected):
+@pytest.mark.parametrize("costs", ["cpu", "gpu"])
+def test_only_the_rows_that_are_used_are_projected(monkeypatch, costs, counts, expected):
+    for table in tuning.GATHER_COST, tuning.LEAST_SAVING:
+        monkeypatch.setitem(table, "cpu", table[costs])
     sources, targets, pairs, edges = counts
     conv = opsdispatch.nn.GATConv(128, 32, heads=4, **NO_LOOPS)
     xs = torch.empty(sources, 128), torch.empty(targets, 128)
