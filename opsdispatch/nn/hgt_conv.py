@@ -17,6 +17,7 @@ from opsdispatch.nn import fast_path, hgt_folding, source_pairs
 from opsdispatch.nn.hetero_dict_linear import HeteroDictLinear
 from opsdispatch.nn.hetero_linear import HeteroLinear
 from opsdispatch.nn.relational import multiply_parts
+from opsdispatch.nn.source_pairs import Receivers
 from opsdispatch.ops.sparse.products import weighted_sum
 from opsdispatch.plans.checks import on_device
 from opsdispatch.plans.graph import GraphPlan, find_plan
@@ -68,20 +69,20 @@ class HGTConv(torch_geometric.nn.HGTConv):
             return {}
         counts, like = {key: each.shape[0] for key, each in rows.items()}, next(iter(rows.values()))
         if not edge_types:  # no edge type joins any two of these node types
-            attended = like.new_zeros(sum(counts.values()), self.out_channels)
+            gathered = like.new_zeros(sum(counts.values()), self.out_channels)
         else:
             plan, backend = _plan(counts, edge_index_dict, like), requested_backend(None)
-            transforms = self._transforms(edge_types)
+            transforms, receivers = self._transforms(edge_types), None
             if xs and hgt_folding.is_cheaper(plan, self.out_channels // self.heads):
                 sources = [edge_type[0] for edge_type in edge_types]
-                term = hgt_folding.project(self.kqv_lin, xs, plan, sources, transforms, backend)
-            else:
-                term = _transformed(
-                    self._project(x_dict) if xs else rows, plan, transforms, backend
+                receivers = source_pairs.few_receivers(plan)
+                term = hgt_folding.project(
+                    self.kqv_lin, xs, plan, sources, transforms, receivers, backend
                 )
-            attended = source_pairs.attend(plan, Form("dot", self.heads), Operands(*term), backend)
-            attended = plan.spoil_if_faulty(attended)
-        gathered = torch.nn.functional.gelu(attended)
+            else:
+                kqv_dict = self._project(x_dict) if xs else rows
+                term = _transformed(kqv_dict, plan, transforms, backend)
+            gathered = _gathered(plan, self.heads, Operands(*term), receivers, backend)
         by_type = zip(counts, gathered.split(list(counts.values())), strict=True)
         received = {key: rows for key, rows in by_type if key in self.dst_node_types}
         transformed = self.out_lin(received)
@@ -173,6 +174,17 @@ def _transformed(
 
     keys, values = by_pair(keys, transforms[0]), by_pair(values, transforms[1])
     return queries.to(keys.dtype), keys, values
+
+
+def _gathered(
+    plan: GraphPlan, heads: int, term: Operands, receivers: Receivers | None, backend: str
+) -> Tensor:
+    """The GELU of what each node attends to."""
+    attended = source_pairs.attend(plan, Form("dot", heads), term, backend, receivers)
+    rows = torch.nn.functional.gelu(plan.spoil_if_faulty(attended))
+    if receivers is None:
+        return rows
+    return rows.new_zeros(plan.sources, rows.shape[1]).index_put_((receivers.nodes,), rows)
 
 
 def _plan(

@@ -17,6 +17,7 @@ from opsdispatch.core.arguments import autocast, autocast_dtype
 from opsdispatch.nn import fast_path
 from opsdispatch.nn.fusion import tuning
 from opsdispatch.nn.hetero_dict_linear import HeteroDictLinear
+from opsdispatch.nn.source_pairs import Receivers
 from opsdispatch.ops.matmul.ragged import product
 from opsdispatch.ops.sparse.products import weighted_sum
 from opsdispatch.plans.checks import on_device
@@ -57,9 +58,10 @@ def project(
     plan: GraphPlan,
     sources: Sequence[str],
     transforms: tuple[Tensor, Tensor],
+    receivers: Receivers | None,
     backend: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The queries by node, and the keys and values by pair.
+    """The queries by node or by receiver, and the keys and values by pair.
 
     `sources` has the node type that sends along each edge type, and `transforms` that type's
     weights for the keys and for the values, as `[types, heads, depth, depth]`.
@@ -89,4 +91,7 @@ def project(
     for projection, transform in zip((for_keys, for_values), transforms, strict=True):
         by_head = projection.unflatten(1, transform.shape[1:3])
         by_pair.append(affine(rows, (transform.mT @ by_head).flatten(1, 2), plan.pairs.type_ptr))
+    if receivers is not None:
+        x = x.index_select(0, receivers.nodes)
+        node_ptr = torch.searchsorted(receivers.nodes, node_ptr)
     return affine(x, by_node_type.chunk(3, 1)[1], node_ptr), by_pair[0], by_pair[1]

@@ -4,6 +4,9 @@ Such a layer plans the reversed graph. So the plan's "targets" are the nodes tha
 by "source" is the one by the nodes that attend.
 """
 
+from typing import NamedTuple
+
+import torch
 from torch import Tensor
 
 from opsdispatch.ops.attention.composed import AttentionPlan, Span
@@ -25,9 +28,39 @@ def attention_plan(plan: GraphPlan) -> AttentionPlan:
     return found
 
 
-def attend(plan: GraphPlan, form: Form, term: Operands, backend: str) -> Tensor:
-    """Each node attends over its edges of all types."""
+class Receivers(NamedTuple):
+    """The nodes that have an edge to attend over, in order, and a plan with only their rows."""
+
+    nodes: Tensor
+    plan: AttentionPlan
+
+
+def few_receivers(plan: GraphPlan) -> Receivers | None:
+    """None unless they are at most half of all nodes. Counting them waits for a GPU once a plan."""
+
+    def build() -> Receivers | None:
+        whole = attention_plan(plan)
+        has_edges = whole.ptr.diff() > 0
+        nodes = has_edges.nonzero().squeeze(1)
+        if 2 * nodes.shape[0] > plan.sources:
+            return None
+        ptr = torch.cat([whole.ptr.index_select(0, nodes), whole.ptr[-1:]])
+        places = has_edges.cumsum(0, dtype=whole.back_index.dtype).sub_(1)
+        back_index, one_type = (
+            places.index_select(0, whole.back_index),
+            one_segment(len(nodes), ptr),
+        )
+        return Receivers(nodes, whole._replace(ptr=ptr, type_ptr=one_type, back_index=back_index))
+
+    found: Receivers | None = plan.view("receivers", build)
+    return found
+
+
+def attend(
+    plan: GraphPlan, form: Form, term: Operands, backend: str, receivers: Receivers | None = None
+) -> Tensor:
+    """Each node attends over its edges of all types. With `receivers`, only they have a row."""
     seed = draw_seed(term.value.device) if form.dropout else None
     spans, leaves_out = [Span(0, 0, 0, plan.pairs.edge_order.shape[0])], plan.counts is not None
-    call = TypedAttention(form, [term], spans, attention_plan(plan), seed, leaves_out, backend)
-    return typed_attention(call)[0]
+    rows = attention_plan(plan) if receivers is None else receivers.plan
+    return typed_attention(TypedAttention(form, [term], spans, rows, seed, leaves_out, backend))[0]

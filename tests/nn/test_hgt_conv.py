@@ -107,6 +107,24 @@ def test_empty_types_get_zero_gradients(device, case, hetero, outcome, sizes):
         assert_close(got, outcome(c.theirs, *inputs))
 
 
+@pytest.mark.usefixtures("poisoned_allocations")
+def test_few_nodes_receive(device, case, hetero, assert_same, is_folded):
+    c, inputs = case(device), hetero(device, edges=6, author=40, paper=50)
+    assert_same(c.ours, c.theirs, *inputs)
+
+    def slopes(layer, x_dict, edges):
+        loss = layer(x_dict, edges)["paper"].sin().sum()
+        return torch.autograd.grad(loss, [x_dict["author"], x_dict["paper"]], create_graph=True)
+
+    assert_same(c.ours, c.theirs, *inputs, call=slopes)
+    heights = []
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda x: heights.append(x.shape[:1] * x.is_floating_point()) or x, lambda x: x
+    ):
+        c.ours(*inputs)
+    assert ((sum(map(len, inputs[0].values())),) in heights) != is_folded
+
+
 def test_large_scores_do_not_overflow(device, case, assert_same):
     c = case(device)
     x_dict = {key: 100 * x for key, x in c.inputs[0].items()}
