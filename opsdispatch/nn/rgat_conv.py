@@ -141,6 +141,8 @@ class RGATConv(pyg.RGATConv):
         folded = weight @ self.q.unflatten(0, (weight.shape[1], -1))
         table = folded.flatten(1, 2).permute(2, 0, 1).flatten(0, 1).to(x.dtype)
         pattern = plan.view(("heads", self.heads), lambda: _edges_by_head(plan, self.heads))
+        if torch.is_grad_enabled():  # PyG does not keep x, so its callers may write to it
+            x = x.clone()
         dots = gathered_dot(table, x, 1, pattern, backend)
         return dots.view(self.heads, plan.pairs.edge_order.shape[0]).t()
 

@@ -112,6 +112,17 @@ def test_rgats_other_modes_run_pygs_code(sums, options, reason):
     assert f"its {reason} is" in ran.layers[0].reason
 
 
+@pytest.mark.parametrize("grouping", [{}, WITHIN], ids=str)
+def test_rgats_input_may_be_written_to(sums, device, grouping):
+    stock, (x, *edges), grads = rgat(**grouping).to(device), relations(device), []
+    for model in sums.converted(stock), stock:
+        h = 2 * x
+        out = model(h, *edges)
+        h += 1
+        grads.append(torch.autograd.grad(out.sin().sum(), [x, model.q]))
+    assert_close(*grads)
+
+
 def test_rgat_names_a_bad_relation(sums):
     x, index, types = relations("cpu")
     types[5] = 4
