@@ -188,9 +188,12 @@ class Buffer:
         return self._view("[0]", self.shape[1:], self.strides[1:])
 
     def __getitem__(self, part: int | slice) -> "Buffer":
-        """Only a fixed row, or a fixed run of rows, of a contiguous buffer."""
+        """Only a fixed row, or a fixed run of rows, of a contiguous matrix or stack of them.
+
+        It fixes the number of rows, so it is refused for vectors such as offsets.
+        """
         self._require_no_gradient()
-        if type(part) not in (int, slice) or not (self._is_dense or self.is_contiguous()):
+        if self.dim() < 2 or type(part) not in (int, slice) or not self.is_contiguous():
             _refuse()
         row, strides = self.shape[1:], dense_strides(self.shape)
         if isinstance(part, slice):
@@ -237,8 +240,14 @@ class Buffer:
     def __getattr__(self, name: str) -> NoReturn:
         raise NotRecordable(f"a buffer has no {name}")
 
+    def __eq__(self, other: object) -> bool:
+        """Identity, for lists and dicts of buffers. A buffer has no values to compare."""
+        return _refuse() if isinstance(other, (int, float, Size)) else self is other
+
+    __hash__ = object.__hash__
     __torch_function__: Any = classmethod(_refuse)
     __mul__ = __rmul__ = __radd__ = __sub__ = __rsub__ = __matmul__ = _refuse
+    __lt__ = __le__ = __gt__ = __ge__ = __bool__ = _refuse
 
 
 def share_memory(buffers: Sequence[Buffer]) -> list[Buffer]:

@@ -75,6 +75,16 @@ def test_arithmetic_needs_no_guard_and_a_branch_needs_one(observe, recordings):
     assert len(recordings) == 2
 
 
+@pytest.mark.parametrize(
+    "use", [lambda x: x[0] != 3, lambda x: x == 3, lambda x: x > 3, lambda x: x[0, 0] if x else -x]
+)
+def test_a_tensors_values_are_never_guessed(observe, use):
+    program = observe(use)
+    for value in 3, 0, 4:
+        x = torch.full((1, 1), value)
+        assert torch.equal(program(x), use(x))
+
+
 def test_number_that_is_known_only_at_run_time_cannot_be_branched_on():
     with pytest.raises(NotRecordable):
         bool(Size(0, "n1", [], is_late=True) + 1 > 0)
