@@ -3,7 +3,6 @@
 Each pass is two launches: one for the rows and the splits of hubs, and one that merges the splits.
 """
 
-import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -68,7 +67,6 @@ _TERM = Struct(
 _PLAN = "ptr index order type_ptr back_ptr back_index back_order seed"
 
 
-@functools.cache
 def _source(file: str, is_double: bool, size: int) -> Source:
     argument = Struct(
         "Arguments",
