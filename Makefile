@@ -79,7 +79,7 @@ $(VENV)/.lavapipe: requirements-lavapipe.txt | $(HAS_TORCH)
 		--file $< && touch $@
 
 # pykeen's missing dependencies are meant, so pip need not list them.
-$(VENV)/.package: pyproject.toml $(C_SOURCES) $(HAS_TORCH) | $(VENV)/.tools $(NVRTC)
+$(VENV)/.package: pyproject.toml setup.py $(C_SOURCES) $(HAS_TORCH) | $(VENV)/.tools $(NVRTC)
 	$(INSTALL) --no-warn-conflicts --editable '.[$(EXTRAS)]'
 	touch $@
 
