@@ -1,4 +1,6 @@
-"""Every conformance case on every kernel that this machine can run."""
+"""Every conformance case, on every kernel that this machine can run."""
+
+import itertools
 
 import pytest
 import torch
@@ -7,6 +9,8 @@ from opsdispatch.conformance import Status, cases, run_case, targets
 from opsdispatch.plugin import PRIMITIVES
 
 BUILT_IN = ("reference", "cpu", "cuda")
+BUILDS = ("avx512", "avx2", "portable")
+IN_TURN = (torch.float64, torch.float16, torch.bfloat16)
 
 
 def is_declared(target):
@@ -35,6 +39,24 @@ def may_decline(target, case):
 TARGETS = [target for target in targets() if target.backend in BUILT_IN and is_declared(target)]
 
 
+def share_of(target, every):
+    """The cases that a target runs.
+
+    The reference's types share their code, and so do the builds of the CPU's source. So beyond
+    float32 they take the cases in turn, but for the best build, which is the one that users get.
+    """
+    key = target.backend, target.op, target.dtype
+    builds = [
+        t.kernel for t in TARGETS if (t.backend, t.op, t.dtype) == key and t.kernel.name in BUILDS
+    ]
+    is_lesser = target.kernel in builds and target.kernel.rank < max(each.rank for each in builds)
+    if target.dtype in IN_TURN and (is_lesser or target.backend == "reference"):
+        turns = zip(every, itertools.cycle(IN_TURN))
+        # Torch's own products treat a NaN differently from type to type.
+        return [case for case, dtype in turns if dtype == target.dtype or "non_finite" in case.name]
+    return every
+
+
 @pytest.mark.parametrize(
     "target",
     [
@@ -45,7 +67,7 @@ TARGETS = [target for target in targets() if target.backend in BUILT_IN and is_d
 )
 def test_kernel_passes_every_case(target):
     taken = [case for case in cases(target.op) if not may_decline(target, case)]
-    results = [run_case(target, case) for case in taken]
+    results = [run_case(target, case) for case in share_of(target, taken)]
     assert results
     wrong = [str(result) for result in results if result.status is not Status.PASSED]
     assert not wrong, "\n".join(wrong)

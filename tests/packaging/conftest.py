@@ -29,7 +29,8 @@ class Environment:
 
         # Optimising takes most of a build's time, and the other tests run the optimised kernels.
         compiler = folder / "quick-cc"
-        compiler.write_text(f'#!/bin/sh\nexec {os.environ.get("CC", "cc")} "$@" -Og\n')
+        quickly = "-O0 -Dalways_inline=unused -Wno-psabi"
+        compiler.write_text(f'#!/bin/sh\nexec {os.environ.get("CC", "cc")} "$@" {quickly}\n')
         compiler.chmod(0o755)
         ours = ("PYTHONPATH", "OPSDISPATCH_", "GIT_")
         self.variables = {k: v for k, v in os.environ.items() if not k.startswith(ours)}

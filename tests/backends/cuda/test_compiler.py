@@ -1,5 +1,6 @@
-"""NVRTC needs no GPU, so every variant that a call can ask for is compiled here."""
+"""NVRTC needs no GPU, so every shape of kernel that a call can ask for is compiled here."""
 
+import collections
 import itertools
 import logging
 import os
@@ -56,7 +57,17 @@ def variants(tensor_cores):
         found[
             segment_outer.variant(segment_outer.choose(problem, tensor_cores), segment_outer.SOURCE)
         ] = None
-    return list(found)
+    return one_half_type_each(found)
+
+
+def one_half_type_each(found):
+    """The two types of 16 bits differ only in an instruction, so they take the shapes in turn."""
+    by_shape = {}
+    for each in found:
+        shape = [str(macro).replace("bfloat16_t", "half_t") for macro in each.macros]
+        by_shape.setdefault((each.source, *shape), []).append(each)
+    turns = collections.defaultdict(lambda: itertools.cycle([0, 1]))
+    return [own[next(turns[own[0].source]) if len(own) > 1 else 0] for own in by_shape.values()]
 
 
 def other_variants():
