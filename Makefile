@@ -39,7 +39,8 @@ demo: setup
 # The workers share the cores, so torch's idle threads must sleep and not spin.
 test: setup $(LAVAPIPE)
 	$(ON_LAVAPIPE) \
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 $(ARGS)
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 \
+		--dist worksteal $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 """Fixtures for all tests. `pytest -m gpu` runs those that need a CUDA device."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -30,11 +31,22 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="run the long sweeps in full")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        if item.get_closest_marker("exhaustive") and not config.getoption("exhaustive"):
+            item.add_marker(pytest.mark.skip(reason="needs --exhaustive"))
+    gc.freeze()  # or every full collection would walk all of torch's modules and all the tests
+
+
+@pytest.fixture
+def is_exhaustive(request):
+    return request.config.getoption("exhaustive")
 
 
 @pytest.fixture(autouse=True)

@@ -15,6 +15,7 @@ import traceback
 import warnings
 from pathlib import Path
 
+import jinja2
 import torch
 import torch_geometric.nn as pyg
 
@@ -137,6 +138,16 @@ def faults(name, loss, expected):
 if __name__ == "__main__":
     # These load torch's lazy modules once, and not in every fork.
     torch.func.jvp(torch.func.grad(lambda x: x.sum()), (X,), (X,))
+    # PyG compiles its two templates again for each class, which would take a third of a trial.
+    compile_template, templates = jinja2.Environment.compile, {}
+
+    def compile_once(environment, source, *args):
+        if source not in templates:
+            templates[source] = compile_template(environment, source, *args)
+        return templates[source]
+
+    jinja2.Environment.compile = compile_once
+    pyg.GATv2Conv(4, 4)
     used, _, expected = in_a_fork(None)
     assert not any(isinstance(each, str) for each in expected.values()), expected
     print(json.dumps({name: list(faults(name, loss, expected)) for name, loss in used.items()}))

@@ -1,16 +1,13 @@
 """Every conformance case, on every kernel that this machine can run."""
 
-import itertools
-
 import pytest
 import torch
 
 from opsdispatch.conformance import Status, cases, run_case, targets
-from opsdispatch.plugin import PRIMITIVES
+from opsdispatch.plugin import FLOAT_DTYPES, PRIMITIVES
 
 BUILT_IN = ("reference", "cpu", "cuda")
 BUILDS = ("avx512", "avx2", "portable")
-IN_TURN = (torch.float64, torch.float16, torch.bfloat16)
 
 
 def is_declared(target):
@@ -40,21 +37,22 @@ TARGETS = [target for target in targets() if target.backend in BUILT_IN and is_d
 
 
 def share_of(target, every):
-    """The cases that a target runs.
+    """The cases that a target runs without `--exhaustive`.
 
-    The reference's types share their code, and so do the builds of the CPU's source. So beyond
-    float32 they take the cases in turn, but for the best build, which is the one that users get.
+    The reference's float types share their code, and so do the builds of the CPU's source. So they
+    take the cases in turn, but for float32 in the best build, which is the one that users get.
     """
-    key = target.backend, target.op, target.dtype
-    builds = [
-        t.kernel for t in TARGETS if (t.backend, t.op, t.dtype) == key and t.kernel.name in BUILDS
-    ]
-    is_lesser = target.kernel in builds and target.kernel.rank < max(each.rank for each in builds)
-    if target.dtype in IN_TURN and (is_lesser or target.backend == "reference"):
-        turns = zip(every, itertools.cycle(IN_TURN))
-        # Torch's own products treat a NaN differently from type to type.
-        return [case for case, dtype in turns if dtype == target.dtype or "non_finite" in case.name]
-    return every
+    if target.dtype not in FLOAT_DTYPES or target.kernel.name not in (*BUILDS, "torch"):
+        return every
+    names = {each.kernel.name for each in TARGETS if each.op == target.op}
+    builds = [name for name in BUILDS if name in names]
+    if [target.kernel.name] == builds[:1] and target.dtype == torch.float32:
+        return every
+    dtypes = [each.dtype for each in TARGETS if each.kernel is target.kernel]
+    turn = dtypes.index(target.dtype) + (*BUILDS, "torch").index(target.kernel.name)
+    own = {case.name for case in every[turn % len(dtypes) :: len(dtypes)]}
+    # Torch's own products treat a NaN differently from type to type.
+    return [case for case in every if case.name in own or "non_finite" in case.name] or every
 
 
 @pytest.mark.parametrize(
@@ -65,9 +63,11 @@ def share_of(target, every):
     ],
     ids=str,
 )
-def test_kernel_passes_every_case(target):
+def test_kernel_passes_every_case(target, is_exhaustive):
     taken = [case for case in cases(target.op) if not may_decline(target, case)]
-    results = [run_case(target, case) for case in share_of(target, taken)]
+    if target.torch_device.type == "cpu" and not is_exhaustive:
+        taken = share_of(target, taken)
+    results = [run_case(target, case) for case in taken]
     assert results
     wrong = [str(result) for result in results if result.status is not Status.PASSED]
     assert not wrong, "\n".join(wrong)

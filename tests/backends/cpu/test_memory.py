@@ -30,7 +30,7 @@ def compile_and_run(folder: Path, *options: str) -> None:
     subprocess.run([program], env={**os.environ, "ASAN_OPTIONS": "detect_leaks=0"}, check=True)
 
 
-@pytest.mark.parametrize("real_bytes", [4, 8])
+@pytest.mark.parametrize("real_bytes", [4, pytest.param(8, marks=pytest.mark.exhaustive)])
 def test_nothing_is_touched_out_of_bounds(build: str, real_bytes: int, tmp_path: Path) -> None:
     compile_and_run(tmp_path, f"-DTARGET_{build.upper()}", f"-DREAL_BYTES={real_bytes}")
 

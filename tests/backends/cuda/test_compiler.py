@@ -1,6 +1,5 @@
-"""NVRTC needs no GPU, so every shape of kernel that a call can ask for is compiled here."""
+"""NVRTC needs no GPU, so every variant that a call can ask for is compiled here."""
 
-import collections
 import itertools
 import logging
 import os
@@ -57,17 +56,7 @@ def variants(tensor_cores):
         found[
             segment_outer.variant(segment_outer.choose(problem, tensor_cores), segment_outer.SOURCE)
         ] = None
-    return one_half_type_each(found)
-
-
-def one_half_type_each(found):
-    """The two types of 16 bits differ only in an instruction, so they take the shapes in turn."""
-    by_shape = {}
-    for each in found:
-        shape = [str(macro).replace("bfloat16_t", "half_t") for macro in each.macros]
-        by_shape.setdefault((each.source, *shape), []).append(each)
-    turns = collections.defaultdict(lambda: itertools.cycle([0, 1]))
-    return [own[next(turns[own[0].source]) if len(own) > 1 else 0] for own in by_shape.values()]
+    return list(found)
 
 
 def other_variants():
@@ -116,8 +105,17 @@ def builds():
     yield from zip(map(graphs.variant, (torch.int32, torch.int64)), ("sm_75", "sm_90"), strict=True)
     yield from ((variant, "sm_90a") for variant in hopper_variants())
     yield from zip(other_variants(), itertools.cycle(["sm_80", "sm_90"]))
-    yield from zip(variants(True), itertools.cycle(["sm_80", "sm_90", "sm_90"]))
-    yield from zip(variants(False), itertools.cycle(["sm_75", "sm_80", "sm_90", "sm_75"]))
+    yield from in_turn(variants(True), ["sm_80", "sm_90", "sm_90"])
+    yield from in_turn(variants(False), ["sm_75", "sm_80", "sm_90", "sm_75"])
+
+
+def in_turn(tiles, architectures):
+    """Without `--exhaustive`, each source gets one tile for each type and way to multiply."""
+    seen = set()
+    for variant, architecture in zip(tiles, itertools.cycle(architectures)):
+        kind = variant.source, variant.macros[:2]
+        yield pytest.param(variant, architecture, marks=[pytest.mark.exhaustive] * (kind in seen))
+        seen.add(kind)
 
 
 def name(value):

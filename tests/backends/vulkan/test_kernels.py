@@ -51,8 +51,12 @@ def require_passes(target, chosen):
     [(op, *tier) for op in PRODUCTS for tier in TIERS]
     + [(op, "rows", dtype) for op in SUMS for dtype in DTYPES],
 )
-def test_kernel_passes_every_case(target, op, kernel, dtype):
-    require_passes(target(op, kernel, dtype), cases(op))
+def test_kernel_passes_every_case(target, adapter, is_exhaustive, op, kernel, dtype):
+    """On lavapipe, the half types take turns where they differ from float32 only in conversions."""
+    chosen = cases(op)
+    if adapter.kind == "software" and not is_exhaustive and kernel == "tiled":
+        chosen = {"float16": chosen[::4], "bfloat16": chosen[2::4]}.get(dtype, chosen)
+    require_passes(target(op, kernel, dtype), chosen)
 
 
 @pytest.mark.parametrize(("kernel", "dtype"), [tier for tier in TIERS if tier[1] != "float32"])

@@ -234,10 +234,12 @@ def test_workers_forked_before_and_after_use_and_a_clean_exit(adapter, run_pytho
 
 
 @pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="counts descriptors in /proc")
-def test_changing_shapes_leave_memory_and_descriptors_flat(gpu, pretend):
+def test_changing_shapes_leave_memory_and_descriptors_flat(gpu, pretend, is_exhaustive):
     pretend(kind="discrete")
     rng, values = random.Random(0), torch.randn(1 << 20)
-    calls, most_rows = 10_000, 40 if gpu.physical.adapter.kind == "software" else 3000
+    is_software = gpu.physical.adapter.kind == "software"
+    most_rows = 40 if is_software else 3000
+    calls = 1500 if is_software and not is_exhaustive else 10_000
 
     def call(step, rows, k, n):
         x, ptr = values[: rows * k].view(rows, k), [0, rows // 3, rows]
@@ -256,7 +258,7 @@ def test_changing_shapes_leave_memory_and_descriptors_flat(gpu, pretend):
         return gpu.memory.allocated_bytes, len(os.listdir("/proc/self/fd"))
 
     gpu.memory.trim(0)
-    early, late = usage_after(calls // 10), usage_after(calls)
+    early, late = usage_after(1000), usage_after(calls)
     print(f"bytes and descriptors: {early}, and {late} after {calls} more calls")
     assert late[0] <= 1.25 * early[0]  # a rare mix of sizes may still add a buffer
     assert late[1] <= early[1]
