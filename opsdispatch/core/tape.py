@@ -66,6 +66,8 @@ class Tape:
         sizes: list[Any] = []
         places: dict[int, _Kept] = {}
         repeated: dict[int, list[Any]] = {}
+        self._last_needs: dict[int, int] = {}
+        """For each repeated call, the place of the last entry that takes one of its results."""
 
         def kept(arg: Any) -> Any:
             if type(arg) is list:
@@ -79,6 +81,7 @@ class Tape:
                 primitive, args, place = arg.origin
                 if id(args) not in repeated:
                     repeated[id(args)] = kept(list(args))
+                self._last_needs[id(repeated[id(args)])] = len(self._entries)
                 return _Recomputed(primitive, repeated[id(args)], place)
             if id(arg) not in places:
                 store = sizes if isinstance(arg, Size) else tensors
@@ -86,7 +89,7 @@ class Tape:
                 store.append(arg)
             return places[id(arg)]
 
-        self._entries = []
+        self._entries: list[_Entry] = []
         for derivatives, args, outputs, takes_list in reversed(recording.tape):
             needs = tuple(type(arg) is Buffer and arg.requires_grad for arg in args)
             unused = set(derivatives.unused(needs, args))
@@ -128,9 +131,10 @@ class Tape:
             if number >= 0:
                 grads[number] = grad
         made: dict[int, Any] = {}
-        for entry in self._entries:
+        for place, entry in enumerate(self._entries):
             if any(grads[number] is not None for number in entry.outputs):
                 self._pass_on(entry, [_restored(arg, kept, made) for arg in entry.args], grads)
+                made = {key: outs for key, outs in made.items() if self._last_needs[key] > place}
         return grads[: self._operands]
 
     def _pass_on(self, entry: _Entry, args: list[Any], grads: list[Any]) -> None:
