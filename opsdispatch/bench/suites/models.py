@@ -40,7 +40,7 @@ from opsdispatch.bench.workloads.sampled import Batch, EdgeType
 from opsdispatch.nn import accelerate
 
 LOSS_SCALE = 1024  # of the checked step, whose gradients would underflow in float16
-CHECKED_SLOPE = 0.9
+CHECKED_SLOPE = 0.5  # nearer to 1, the scores' gradients would cancel
 
 Typed = tuple[dict[str, Tensor], dict[EdgeType, Tensor]]
 Inputs = tuple[Any, ...]  # features and edges, typed or not, and perhaps the edges' types
@@ -69,8 +69,8 @@ def measure(
     metadata, batches, untyped, details = _data(workload, widths[0], dtype, settings)
     twin = Untyped(workload.conv, widths, torch.relu).to(device, dtype)
     # Among millions of ReLUs, rounding flips a few, and each moves a gradient by far more than the
-    # tolerance. So gradients are checked on the same model with a smooth activation, and with only
-    # a slight bend in attention's leaky ReLU.
+    # tolerance. So gradients are checked on the same model with a smooth activation, and with
+    # less of a bend in attention's leaky ReLU.
     stock, smooth = (
         workload.typed(metadata, workload.conv, widths, activation).to(device, dtype)
         for activation in (torch.relu, silu)
