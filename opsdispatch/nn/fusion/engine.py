@@ -95,7 +95,8 @@ class PlannedLayer:
         self._shared = _shared_operands(plan, terms, weightings, goes_back, attends)
         if attends:
             methods = [row.how for row in self._rows if row.order == ATTEND]
-            self._shared += _for_attention(plan, methods, goes_back)
+            # The compiler of torch 2.11 cannot add a named tuple to a list.
+            self._shared += list(_for_attention(plan, methods, goes_back))
         for i, row in enumerate(self._rows):
             if has_grad and row.order == MULTIPLY_FIRST and not row.term.multiplies_first:
                 term = _with_used_sources(row.term, plan.by_source(False).ptr, spans[4 * i])
