@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
@@ -39,14 +39,13 @@ def require_real(tensor: object) -> None:
         _refuse()
 
 
-def recompute_later(tensors: Iterable[object]) -> None:
-    """A program's backward pass is to make these results of a primitive again, and not keep them.
+def recompute_later(tensor: object) -> None:
+    """A program's backward pass is to make this result of a primitive again, and not keep it.
 
-    It repeats the whole call, with its other results. Elsewhere autograd keeps them as usual.
+    It repeats the whole call, with its other results. Elsewhere autograd keeps it as usual.
     """
-    for each in tensors:
-        if type(each) is Buffer:
-            each.is_recomputed = True
+    if type(tensor) is Buffer:
+        tensor.is_recomputed = True
 
 
 class Buffer:

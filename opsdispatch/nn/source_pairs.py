@@ -46,10 +46,8 @@ def few_receivers(plan: GraphPlan) -> Receivers | None:
             return None
         ptr = torch.cat([whole.ptr.index_select(0, nodes), whole.ptr[-1:]])
         places = has_edges.cumsum(0, dtype=whole.back_index.dtype).sub_(1)
-        back_index, one_type = (
-            places.index_select(0, whole.back_index),
-            one_segment(len(nodes), ptr),
-        )
+        back_index = places.index_select(0, whole.back_index)
+        one_type = one_segment(len(nodes), ptr)
         return Receivers(nodes, whole._replace(ptr=ptr, type_ptr=one_type, back_index=back_index))
 
     found: Receivers | None = plan.view("receivers", build)

@@ -113,7 +113,7 @@ def _run(
     for (term, name, _), made in zip(jobs, step([job[2] for job in jobs]), strict=True):
         term.values[name] = made
         if again:
-            recompute_later([made])
+            recompute_later(made)
         elif name not in _PASSED_ON:
             term.kept.append(made)
 

@@ -110,7 +110,8 @@ class PlannedLayer:
             results = sum([each.terms[0].targets for each in outputs])
             turns = cut_into_turns(rows, results, torch.is_grad_enabled())
         owners = [place for place, output in enumerate(outputs) for _ in output.terms]
-        features = _Features(self._options[1][0], self._options[2] and _has_frozen_weights(rows))
+        _, dtypes, attends = self._options
+        features = _Features(dtypes[0], attends and _has_frozen_weights(rows))
         outs: dict[int, Tensor] = {}
         for turn in turns:
             by_owner: dict[int, list[Any]] = {}
