@@ -44,6 +44,10 @@ def pytest_collection_modifyitems(config, items):
     gc.freeze()  # or every full collection would walk all of torch's modules and all the tests
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton reports its frozen objects as leaks at exit
+
+
 @pytest.fixture
 def is_exhaustive(request):
     return request.config.getoption("exhaustive")
