@@ -1,4 +1,4 @@
-"""NVRTC needs no GPU, so every variant that a call can ask for is compiled here."""
+"""NVRTC needs no GPU, so with `--exhaustive` every variant that a call can ask for is compiled."""
 
 import itertools
 import logging
