@@ -24,12 +24,12 @@ SCAN_LEAD_BYTES = 2 << 20  # how far ahead a block prefetches
 # A delta scan in chunks, with its second launch, has taken the H100's hosts from 63 to 79.
 DELTA_HOST_MICROSECONDS = 68
 
-# Attention over edges. These come from the compiler's register counts, and are yet to be timed.
+# Attention over edges, from a sweep with 4 heads of 32 on an H200.
 ATTENTION_THREADS = 128  # a block lasts as long as its longest row, so small ones waste less
-ATTENTION_CHUNK = 64  # a row with more positions is split
-ATTENTION_LEAST_LANES = 8  # a head has this many before a lane takes a second vector
+ATTENTION_CHUNK = 128  # a row with more positions is split
+ATTENTION_LEAST_LANES = 4  # a head has this many before a lane takes a second vector
 ATTENTION_LANE_COLUMNS = 8  # and a lane this many before the head takes more lanes
 ATTENTION_SUM_REGISTERS = 32  # of a lane for one row of sums; a wider head is cut into tiles
 ATTENTION_GATHER_REGISTERS = 32  # of a lane for the rows that it is waiting for
 ATTENTION_MOST_IN_FLIGHT = 4
-ATTENTION_OTHER_REGISTERS = 64  # what a thread needs beside its rows, which sets the occupancy
+ATTENTION_OTHER_REGISTERS = 40  # what a thread needs beside its rows, which sets the occupancy
