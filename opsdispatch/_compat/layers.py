@@ -153,6 +153,12 @@ def parameter_of(module: Any, name: str) -> Any:
     return parameters[name] if name in parameters else getattr(module, name)
 
 
+def entry_of(parameters: Any, key: str) -> Any:
+    """Likewise for a `ParameterDict`."""
+    own = parameters._parameters
+    return own[key] if key in own else parameters[key]
+
+
 def edge_mask(layer: Any) -> torch.Tensor | None:
     """What an explainer has each message multiplied by, if it does so in PyG's own way."""
     if not (_HAS_MASKS and layer.explain) or layer._edge_mask is None:

@@ -189,10 +189,11 @@ class Buffer:
     def __getitem__(self, part: int | slice) -> "Buffer":
         """Only a fixed row, or a fixed run of rows, of a contiguous matrix or stack of them.
 
-        It fixes the number of rows, so it is refused for vectors such as offsets.
+        It fixes the number of rows, so it is refused for a vector whose length may vary.
         """
         self._require_no_gradient()
-        if self.dim() < 2 or type(part) not in (int, slice) or not self.is_contiguous():
+        may_vary = self.dim() < 2 and type(self.shape[0]) is not int
+        if may_vary or type(part) not in (int, slice) or not self.is_contiguous():
             _refuse()
         row, strides = self.shape[1:], dense_strides(self.shape)
         if isinstance(part, slice):

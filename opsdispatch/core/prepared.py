@@ -89,35 +89,36 @@ class Prepared:
 
     def with_a_node_each(
         self, options: Options, shared: list[Any], parts: list[tuple[Hashable, list[Any]]]
-    ) -> list[Tensor]:
+    ) -> list[list[Tensor]]:
         """One program for several outputs, each with an autograd node that reaches only its own.
 
         A part is an output's layout and its own operands, which are of the plain classes. The
         shared ones need no gradient. The function takes the options, whether a backward pass may
         follow, the layouts, the shared operands and then each part's. It returns a list for each
-        part, as `adopt` takes it.
+        part, as `adopt` takes it, and so does this.
         """
         if modes.needs_operators():
-            return [self.function(*options, False, (at,), *shared, *own)[0][0] for at, own in parts]
+            return [self.function(*options, False, (at,), *shared, *own)[0] for at, own in parts]
         layouts, operands = tuple([each[0] for each in parts]), shared.copy()
         for _, own in parts:
             operands += own
         if not torch.is_grad_enabled():
-            return [made[0] for made in self((*options, False, layouts), operands)]
+            found: list[list[Tensor]] = self((*options, False, layouts), operands)
+            return found
         keeps = any(getattr(each, "requires_grad", False) for each in operands[len(shared) :])
         with torch.no_grad():
             found = self((*options, keeps, layouts), operands)
-        return [
-            self.adopt(made, (*options, True, (layout,)), shared + own)
-            for made, (layout, own) in zip(found, parts, strict=True)
-        ]
+        for made, (layout, own) in zip(found, parts, strict=True):
+            made[0] = self.adopt(made, (*options, True, (layout,)), shared + own)
+        return found
 
     def adopt(self, made: Sequence[Tensor], options: Options, operands: list[Any]) -> Tensor:
         """Gives `made[0]` the autograd node that this call would make, and returns it.
 
         The function returns `[made]`, which was computed elsewhere from the same plain operands.
         It and they must hold all that the backward pass keeps, and the function must take the same
-        steps for all tensors and numbers, given the options.
+        steps for all tensors and numbers, given the options. Those of `made` that the backward pass
+        keeps become outputs of the node too.
         """
         needs = tuple(
             [x if x is None else type(x) is not int and x.requires_grad for x in operands]

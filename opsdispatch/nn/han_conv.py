@@ -8,14 +8,15 @@ import torch_geometric.nn as pyg
 from torch import Tensor
 from torch_geometric.typing import Adj, EdgeType, NodeType
 
+from opsdispatch._compat.layers import child_of, entry_of
 from opsdispatch._compat.modes import needs_operators
 from opsdispatch.dispatch import layer_log
 from opsdispatch.nn import fast_path
 from opsdispatch.nn.fusion import reader, small, tuning
 from opsdispatch.nn.fusion.attention import Tensors
-from opsdispatch.nn.fusion.engine import Output, PlannedLayer
+from opsdispatch.nn.fusion.engine import Output, run_outputs
+from opsdispatch.nn.fusion.semantic import Semantic
 from opsdispatch.nn.fusion.term import LINEARS, Term, dtype_in_product, read_linear
-from opsdispatch.plugin import sum_dtype
 from opsdispatch.reference.attention import Form
 
 
@@ -47,67 +48,56 @@ class HANConv(pyg.HANConv):
             most = most / (self.out_channels + tuning.SOFTMAX_WIDTH) - sum(map(len, xs))
             if out := small.try_pygs_code(self, xs[0], edge_index_dict.values(), most, theirs):
                 return out
-        terms = self._read(x_dict, edge_index_dict)
-        layer_log.note(self, terms if isinstance(terms, str) else "")
-        if isinstance(terms, str):
+        found = self._read(x_dict, edge_index_dict)
+        layer_log.note(self, found if isinstance(found, str) else "")
+        if isinstance(found, str):
             return theirs()
-        layer = PlannedLayer("\n".join(["HANConv", *[f"{k}" for k in edge_index_dict]]), terms)
-        messages = layer.run([Output([term], None) for term in terms])
+        by_target: dict[NodeType, list[EdgeType]] = {}
+        for edge_type in edge_index_dict:
+            by_target.setdefault(edge_type[2], []).append(edge_type)
+        terms, semantic = found
+        # For a type without nodes, PyG has no weights.
+        outputs = [
+            Output([terms[each] for each in own], 1.0, semantic if len(x_dict[key]) else None)
+            for key, own in by_target.items()
+        ]
+        label = "\n".join(["HANConv", *[f"{each}" for own in by_target.values() for each in own]])
         outs: dict[NodeType, Tensor | None] = dict.fromkeys(x_dict)
         weights: dict[NodeType, Tensor | None] = dict.fromkeys(x_dict)
-        for key, x in x_dict.items():
-            if places := [p for p, edge_type in enumerate(edge_index_dict) if edge_type[2] == key]:
-                own = [messages[place] for place in places]
-                own, weights[key] = self._weigh(own, x.shape[0], terms[0].out_dtype)
-                outs[key] = layer.into_targets(places, own)
+        for key, output, made in zip(by_target, outputs, run_outputs(label, outputs), strict=True):
+            outs[key] = output.terms[0].finished(made[0])
+            if return_semantic_attention_weights and output.semantic is not None:
+                weights[key] = output.terms[0].finished(made[1])
         return (outs, weights) if return_semantic_attention_weights else outs
 
-    def _weigh(
-        self, messages: list[Tensor], nodes: int, dtype: torch.dtype
-    ) -> tuple[list[Tensor], Tensor | None]:
-        """Each edge type's activated messages times its weight, and the weights.
-
-        A type's score is a mean over all the nodes, of which those without a row count as zeros.
-        The softmax ignores what all types share, so each row counts by how it differs from those.
-        """
-        counts, blank = (
-            [each.shape[0] for each in messages],
-            messages[0].new_zeros(1, self.out_channels),
-        )
-        rows = torch.cat([*messages, blank]).to(dtype).relu()
-        parts = list(rows.split([*counts, 1])[:-1])
-        if nodes == 0:
-            return parts, None
-        scores = (self.k_lin(rows).tanh() * self.q).sum(1, dtype=sum_dtype(dtype))
-        totals = [each.sum() for each in (scores[:-1] - scores[-1]).split(counts)]
-        weights: Tensor = (torch.stack(totals) / nodes).softmax(0).to(dtype)
-        return [each * share for each, share in zip(parts, weights.unbind(), strict=True)], weights
-
-    def _read(self, x_dict: Any, edge_index_dict: Any) -> list[Term] | str:
-        """A term for each edge type, or why PyG's own code must run."""
+    def _read(self, x_dict: Any, edge_index_dict: Any) -> tuple[dict[Any, Term], Semantic] | str:
+        """The edge types' terms and what weighs them, or why PyG's own code must run."""
         if not edge_index_dict:
             return "it has no edge types"
-        if reason := fast_path.why_called("k_lin", self.k_lin, *LINEARS):
+        k_lin, projections = child_of(self, "k_lin"), child_of(self, "proj")
+        if reason := fast_path.why_called("k_lin", k_lin, *LINEARS):
             return reason
         heads, width, kinds = self.heads, self.out_channels, set()
         linears: dict[NodeType, Any] = {}
         for key, x in x_dict.items():
-            if key not in self.proj or not fast_path.is_matrix(x):
+            if key not in projections or not fast_path.is_matrix(x):
                 return f"its x_dict[{key!r}] is not a plain matrix of floats for a known node type"
-            linears[key] = found = read_linear(self.proj, key, x)
+            linears[key] = found = read_linear(projections, key, x)
             if isinstance(found, str):
                 return found.replace(f"its {key}", f"its proj[{key!r}]")
             kinds.add((dtype_in_product(x), found[0].dtype, x.device, found[0].shape[0]))
-        dropout, terms = reader.dropout_of(self), []
+        dropout, terms = reader.dropout_of(self), {}
         form = Form("additive", heads, slope=self.negative_slope, dropout=dropout)
+        lin_src, lin_dst = child_of(self, "lin_src"), child_of(self, "lin_dst")
         for edge_type, edge_index in edge_index_dict.items():
             name, (source, _, target) = "__".join(edge_type), edge_type
-            if name not in self.lin_src or source not in x_dict or target not in x_dict:
+            if name not in lin_src or source not in x_dict or target not in x_dict:
                 return f"it has no parameters or no features for {edge_type}"
             call = reader.Reader(
                 self, pyg.HANConv, (x_dict[source], x_dict[target]), edge_index, None
             )
-            (weight, bias), vectors = linears[source], (self.lin_src[name], self.lin_dst[name])
+            weight, bias = linears[source]
+            vectors = entry_of(lin_src, name), entry_of(lin_dst, name)
             call.require(
                 len(kinds) == 1 and weight.shape[0] == width // heads * heads,
                 "its projections do not match",
@@ -120,5 +110,12 @@ class HANConv(pyg.HANConv):
             term = call.term(form, weight, tensors)
             if isinstance(term, str):
                 return term
-            terms.append(term._replace(out_dtype=torch.promote_types(term.dtype, weight.dtype)))
-        return terms
+            out_dtype = torch.promote_types(term.dtype, weight.dtype)
+            terms[edge_type] = (
+                term if out_dtype == term.dtype else term._replace(out_dtype=out_dtype)
+            )
+        semantic = Semantic(k_lin.weight, k_lin.bias, self.q)
+        shapes = (width, width), (width,), (1, width)
+        for argument, each, shape in zip(("k_lin", "k_lin", "q"), semantic, shapes, strict=True):
+            call.require_alike(argument, each, shape)
+        return call.reason or (terms, semantic)

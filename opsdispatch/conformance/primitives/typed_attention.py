@@ -293,7 +293,7 @@ def _cases_of_sizes() -> Iterator[AttentionCase]:
 
 def _cases_of_graphs() -> Iterator[AttentionCase]:
     nothing = [Term((), 0), Term((0, 0), 0, 1), Term((), 3, 0, 2), Term((), 2, 4)]
-    target_hubs = Term((65, 0, 2100, 1, 129, 513), 700, 1, 2)
+    target_hubs = Term((65, 0, 4200, 1, 129, 513, 128, 256), 700, 1, 2)
     source_hubs = Term((1, 2, 0, 3) * 360, 2)
     for name in ("dot_edge", "additive_shared", "gatv2"):
         yield _case(f"empty_parts-{name}", _FORMS[name], [*nothing[:2], _LAYER[0], *nothing[2:]])

@@ -57,6 +57,8 @@ class Method(NamedTuple):
     copies_targets: bool
     """Likewise it takes its pairs' rows before it makes queries of them, and not after."""
     leaves_out: bool
+    repeats_scores: bool = False
+    """The backward pass makes GAT's numbers for each node again, so the host has fewer to keep."""
 
 
 class Steps:
@@ -124,7 +126,9 @@ def messages(matrices: Matrices, terms: Sequence[Steps]) -> list[Tensor]:
     _fold_vectors(terms, backend)
     jobs: list[Job] = [(t, "source", t.sources) for t in terms if t.method.copies_sources]
     _run(matrices.copy_sources, jobs)
-    _project([term for term in terms if not term.folds_keys()], matrices, again=False)
+    others = [term for term in terms if not term.folds_keys()]
+    for again in False, True:
+        _project([term for term in others if term.method.repeats_scores == again], matrices, again)
     # A query that has taken in the keys' weight is as wide as the sources for each head. Making
     # such queries again costs little, and spares most of what these terms would keep.
     dots = [term for term in terms if term.folds_keys()]
@@ -164,11 +168,14 @@ def _fold_vectors(terms: Sequence[Steps], backend: str) -> None:
         ]
         if term.form.score == "additive":
             jobs += [(term, name, (w, vector)) for name, w, vector in folds if w is not None]
-    _run(_by_head(INPUTS, jobs, backend), jobs)
+    _run(_by_head(INPUTS, jobs, backend), jobs, again=True)
 
 
 def _project(terms: Sequence[Steps], matrices: Matrices, again: bool) -> None:
-    """The products that give a number for each head are far thinner, and launched apart."""
+    """The products that give a number for each head are far thinner, and launched apart.
+
+    With `again`, the backward pass repeats what leads to the scores.
+    """
     jobs: list[Job] = [(t, "target", t.targets) for t in terms if t.method.copies_targets]
     _run(matrices.copy_targets, jobs, again)
     thin: list[Job] = []
@@ -196,7 +203,7 @@ def _project(terms: Sequence[Steps], matrices: Matrices, again: bool) -> None:
         else:
             wide.append((term, "value", (source, term.weight, own.value_bias)))
     _run(_linear(matrices.backend), thin, again)
-    _run(_linear(matrices.backend), wide, again)
+    _run(_linear(matrices.backend), wide, again and not thin)
     jobs = []
     for place, term in enumerate(t for t in terms if "query by target" in t.values):
         assert term.targets is not None
@@ -218,7 +225,8 @@ def _run_kernels(terms: Sequence[Steps], matrices: Matrices) -> None:
         vector = term.own.source_vector if form.score == "gatv2" else None
         bias, edge = values.get("bias", term.own.mask), values.get("edge")
         own = Operands(values["query"], values.get("key"), values["value"], vector, bias, edge)
-        kind = term.method._replace(copies_targets=False), bias is None, edge is None
+        method = term.method
+        kind = form, method.width, method.copies_sources, bias is None, edge is None
         name = "sums" if form.is_shared else "message"
         by_kind.setdefault(kind, []).append((term, name, own))
     for jobs in by_kind.values():
@@ -226,7 +234,7 @@ def _run_kernels(terms: Sequence[Steps], matrices: Matrices) -> None:
 
 
 def _kernel(terms: Sequence[Steps], matrices: Matrices) -> Any:
-    form, _, has_copies, _, leaves_out = terms[0].method
+    form, _, has_copies, _, leaves_out, _ = terms[0].method
     spans = []
     for term in terms:
         own = term.sources.numbers

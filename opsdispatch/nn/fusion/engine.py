@@ -10,10 +10,11 @@ from opsdispatch._compat import modes
 from opsdispatch.dispatch import requested_backend
 from opsdispatch.nn.fusion import orders, program
 from opsdispatch.nn.fusion.attention import Method
-from opsdispatch.nn.fusion.matrices import WEIGHTINGS, ForAttention, Matrices, Numbers
+from opsdispatch.nn.fusion.matrices import WEIGHTINGS, ForAttention, Numbers
 from opsdispatch.nn.fusion.program import ATTEND, MULTIPLY_FIRST
+from opsdispatch.nn.fusion.semantic import Semantic
 from opsdispatch.nn.fusion.term import Term
-from opsdispatch.nn.fusion.turns import Row, cut_into_turns
+from opsdispatch.nn.fusion.turns import Row, starts_of_turns
 from opsdispatch.ops.attention.typed import draw_seed
 from opsdispatch.plans.graph import GraphPlan, find_plan
 from opsdispatch.plans.pairs import Graph
@@ -24,8 +25,9 @@ class Output(NamedTuple):
     """`scale` times the sum of terms that have the same targets."""
 
     terms: Sequence[Term]
-    scale: float | None
-    """None leaves a single term's messages as they are, with a row for each pair."""
+    scale: float
+    semantic: Semantic | None = None
+    """With it, the terms are activated and weighed as HAN's are."""
 
 
 def kind_of(term: Term) -> tuple[Any, ...]:
@@ -34,13 +36,15 @@ def kind_of(term: Term) -> tuple[Any, ...]:
     return term.source.device, term.dtype, stored
 
 
-def run_outputs(label: str, outputs: Sequence[Output]) -> list[Tensor]:
-    """`label` has a line for the layer, and one for each term, which errors name them by."""
-    layer = PlannedLayer(label, [term for output in outputs for term in output.terms])
-    return [layer.plan.spoil_if_faulty(out) for out in layer.run(outputs)]
+def run_outputs(label: str, outputs: Sequence[Output]) -> list[list[Tensor]]:
+    """For each output a list that starts with its rows, and then the weights if it is semantic.
+
+    `label` has a line for the layer, and one for each term, which errors name them by.
+    """
+    return _PlannedLayer(label, [term for output in outputs for term in output.terms]).run(outputs)
 
 
-class PlannedLayer:
+class _PlannedLayer:
     """The plan of some terms, and how each is to be computed."""
 
     def __init__(self, label: str, terms: list[Term]) -> None:
@@ -63,7 +67,7 @@ class PlannedLayer:
         owners = [
             term.edge_index if term.given_index is None else term.given_index for term in terms
         ]
-        self.plan = plan = find_plan(label, indices, None, graph, goes_back, owners)
+        self._plan = plan = find_plan(label, indices, None, graph, goes_back, owners)
 
         edges = [each.shape[1] for each in indices]
         self._is_counted = is_counted = plan.has_values()
@@ -103,34 +107,31 @@ class PlannedLayer:
                 self._rows[i] = row._replace(term=term)
         self._options = requested_backend(None), dtypes, attends
 
-    def run(self, outputs: Sequence[Output]) -> list[Tensor]:
+    def run(self, outputs: Sequence[Output]) -> list[list[Tensor]]:
         """Their terms are the layer's, in order."""
-        rows, turns = self._rows, [slice(None)]
+        rows, starts = self._rows, [0]
+        owners = [place for place, output in enumerate(outputs) for _ in output.terms]
         if self._is_counted:
             results = sum([each.terms[0].targets for each in outputs])
-            turns = cut_into_turns(rows, results, torch.is_grad_enabled())
-        owners = [place for place, output in enumerate(outputs) for _ in output.terms]
+            starts = starts_of_turns(rows, results, torch.is_grad_enabled())
+        # A semantic output needs all its terms at once.
+        starts = [
+            at
+            for at in starts
+            if outputs[owners[at]].semantic is None or owners.index(owners[at]) == at
+        ]
         _, dtypes, attends = self._options
         features = _Features(dtypes[0], attends and _has_frozen_weights(rows))
-        outs: dict[int, Tensor] = {}
-        for turn in turns:
+        outs: dict[int, list[Tensor]] = {}
+        for start, end in zip(starts, [*starts[1:], len(rows)], strict=True):
             by_owner: dict[int, list[Any]] = {}
-            for owner, row in zip(owners[turn], rows[turn], strict=True):
+            for owner, row in zip(owners[start:end], rows[start:end], strict=True):
                 by_owner.setdefault(owner, []).append(row)
-            parts = [_part(own, outputs[owner].scale, features) for owner, own in by_owner.items()]
+            parts = [_part(own, outputs[owner], features) for owner, own in by_owner.items()]
             found = program.convolve.with_a_node_each(self._options, self._shared, parts)
-            for owner, out in zip(by_owner, found, strict=True):
-                outs[owner] = outs[owner].add_(out) if owner in outs else out
-        return list(outs.values())
-
-    def into_targets(self, places: Sequence[int], messages: list[Tensor]) -> Tensor:
-        """The sum of those terms' messages, which have a row for each pair."""
-        matrices = Matrices(iter(self._shared), self._options[0], False)
-        terms = [(0, self._rows[place].numbers) for place in places]
-        (out,) = matrices.into_targets(
-            terms, messages, [None], [self._rows[places[0]].term.targets]
-        )
-        return self.plan.spoil_if_faulty(out)
+            for owner, made in zip(by_owner, found, strict=True):
+                outs[owner] = [outs[owner][0].add_(made[0])] if owner in outs else made[:2]
+        return [[self._plan.spoil_if_faulty(out), *rest] for out, *rest in outs.values()]
 
 
 def _with_used_sources(term: Term, ptr: Tensor, first: int) -> Term:
@@ -226,7 +227,7 @@ def _place_among(tensors: list[Tensor], x: Tensor) -> int:
     return len(tensors) - 1
 
 
-def _part(rows: Sequence[Any], scale: float | None, features: _Features) -> tuple[Any, list[Any]]:
+def _part(rows: Sequence[Any], output: Output, features: _Features) -> tuple[Any, list[Any]]:
     """One output's `program.Layout`, as a plain tuple, and its operands."""
     xs: list[Tensor] = []
     operands: list[Any] = []
@@ -242,5 +243,7 @@ def _part(rows: Sequence[Any], scale: float | None, features: _Features) -> tupl
             edge_attr = None if edge_attr is None else features.ready(edge_attr)
             operands += first_edge, *parameters, edge_attr, mask
     heights = [x.shape[0] for x in xs]
-    operands = [*[features.ready(x) for x in xs], *heights, rows[0].term.targets, *operands]
-    return (len(xs), target, scale, tuple(layouts)), operands
+    first = [*[features.ready(x) for x in xs], *heights, rows[0].term.targets]
+    first += list(output.semantic or ())
+    layout = len(xs), target, output.scale, output.semantic is not None, tuple(layouts)
+    return layout, first + operands

@@ -43,7 +43,7 @@ def run_conv(conv: Any, adapter: Adapter, *args: Any) -> Tensor:
     if runs_apart(term):
         out: Tensor = run_apart(type(conv).__name__, term)
         return out
-    return term.finished(run_outputs(f"{type(conv).__name__}\n", [Output([term], 1.0)])[0])
+    return term.finished(run_outputs(f"{type(conv).__name__}\n", [Output([term], 1.0)])[0][0])
 
 
 def _run_pygs_code(adapter: Adapter, conv: Any, reason: str, args: Any, kwargs: Any) -> Tensor:
@@ -157,8 +157,8 @@ def _run_programs(
         names = tuple([calls[place].name for places, _ in own for place in places])
         label = _label(layer, names) if is_compiling() else _known_label(layer, names)
         outputs = [Output([terms[place] for place in places], scale) for places, scale in own]
-        for (places, _), out in zip(own, run_outputs(label, outputs), strict=True):
-            fused[places[0]] = out
+        for (places, _), made in zip(own, run_outputs(label, outputs), strict=True):
+            fused[places[0]] = made[0]
     return fused
 
 

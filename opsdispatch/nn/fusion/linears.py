@@ -8,22 +8,13 @@ from torch import Tensor
 
 from opsdispatch._compat import modes
 from opsdispatch.core.arguments import autocast_dtype
-from opsdispatch.core.prepared import Prepared
 from opsdispatch.dispatch import requested_backend, selector
 from opsdispatch.dispatch.request import AUTO
 from opsdispatch.nn import fast_path
 from opsdispatch.nn.fusion import tuning
 from opsdispatch.nn.fusion.backends import why_no_kernels
 from opsdispatch.nn.fusion.term import LINEARS, why_not_multiplied
-from opsdispatch.ops.matmul.linear import grouped_linear
-
-
-def _multiply(backend: str, keeps: bool, layouts: Any, *operands: Any) -> list[list[Tensor]]:
-    inputs, weights, biases = (operands[kind::3] for kind in range(3))
-    return [[out] for out in grouped_linear(inputs, weights, biases, backend)]
-
-
-_joined = Prepared("linears", _multiply, _multiply)
+from opsdispatch.ops.matmul.linear import linear_each
 
 
 def run_linears(linears: Sequence[Any], xs: Sequence[Any]) -> list[Tensor]:
@@ -34,8 +25,7 @@ def run_linears(linears: Sequence[Any], xs: Sequence[Any]) -> list[Tensor]:
         places = [place for place, x in enumerate(xs) if _can_join(linears[place], x, like)]
         operands = [[xs[place], linears[place].weight, linears[place].bias] for place in places]
         if len(places) > 1:
-            parts: list[Any] = [(own[2] is None, own) for own in operands]
-            outs = _joined.with_a_node_each((requested_backend(None),), [], parts)
+            outs = linear_each(operands, requested_backend(None))
             found = dict(zip(places, outs, strict=True))
     return [found[place] if place in found else linears[place](x) for place, x in enumerate(xs)]
 

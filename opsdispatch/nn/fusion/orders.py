@@ -83,4 +83,6 @@ def cheaper_method(term: Term, pairs: int, edges: int, leaves_out: bool) -> Meth
         copied = pairs * (each + width * gather)
         copies_targets = is_worth_it(term.targets * each, copied, term.targets)
     width = k if form.is_shared else n
-    return Method(form, width, copies_sources, copies_targets, leaves_out)
+    is_cheap = sources * k * term.dtype.itemsize <= tuning.MOST_REPEATED_BYTES[device]
+    repeats = is_cheap and form.score == "additive" and own.query_weight is not None
+    return Method(form, width, copies_sources, copies_targets, leaves_out, repeats)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from opsdispatch.core.prepared import Prepared
-from opsdispatch.nn.fusion import attention
+from opsdispatch.nn.fusion import attention, semantic
 from opsdispatch.nn.fusion.matrices import Gather, Matrices, Numbers
 from opsdispatch.ops.grouped_add import grouped_add
 from opsdispatch.ops.matmul.linear import grouped_linear
@@ -22,15 +22,16 @@ SUM_ONLY, SUM_FIRST, MULTIPLY_FIRST, ATTEND = range(4)
 class Layout(NamedTuple):
     """What an output's steps depend on.
 
-    Its operands are its features, their row counts and its own row count. Each term adds its
-    weight, root, bias and `Numbers`, and one that attends also its first edge and its `Tensors`.
+    Its operands are its features, their row counts, its own row count and any `Semantic`. Each term
+    adds its weight, root, bias and `Numbers`, and one that attends its first edge and `Tensors`.
     """
 
     features: int
     target: int | None
     """The place of the features that the roots and the queries are made from."""
-    scale: float | None
-    """None if the output is its only term's messages, with a row for each pair."""
+    scale: float
+    is_semantic: bool
+    """Its terms are weighed as HAN's are, and their weights are its second result."""
     terms: tuple[tuple[int, int, Any, bool, bool], ...]
     """The place of the source, the order, the weighting or the attention's `Method`, and whether it
     has a root and a bias."""
@@ -61,12 +62,15 @@ class _Layer:
         self.layouts = layouts
         self.features: dict[Any, tuple[Tensor, int]] = {}
         self.targets: list[int] = []
+        self.semantic: dict[int, semantic.Semantic] = {}
         self.terms: list[_Term] = []
         self.groups: dict[Any, tuple[list[Any], float]] = {}
-        for output, (count, _, scale, own_terms) in enumerate(layouts):
+        for output, (count, _, scale, is_semantic, own_terms) in enumerate(layouts):
             xs = [next(given) for _ in range(count)]
             self.features |= {(output, place): (x, next(given)) for place, x in enumerate(xs)}
             self.targets.append(next(given))
+            if is_semantic:
+                self.semantic[output] = semantic.Semantic(next(given), next(given), next(given))
             self.groups["root", output], self.groups["bias", output] = ([], scale), ([], scale)
             for term in own_terms:
                 self._read_term(output, scale, term, given)
@@ -108,23 +112,34 @@ def _convolve(
     layer = _Layer(layouts, given)
     weights = added_up(layer.groups, dtypes[0])
     # The backward pass goes the other way, so attention's scratch is gone before the roots' turn.
-    has_targets = layouts[0][2] is not None
-    addends = _own_parts(layer, weights, backend) if has_targets and attends and keeps else None
+    addends = _own_parts(layer, weights, backend) if attends and keeps else None
     found = _sum(layer, matrices, weights) | _attend(layer, matrices, weights)
     messages = [found[place][0] for place in range(len(layer.terms))]
-    outs = messages
-    if has_targets:
-        terms = [(term.output, term.sources.numbers) for term in layer.terms]
-        addends = addends or _own_parts(layer, weights, backend)
-        outs = matrices.into_targets(terms, messages, addends, layer.targets)
+    further = _weigh(layer, messages, keeps)
+    terms = [(term.output, term.sources.numbers) for term in layer.terms]
+    addends = addends or _own_parts(layer, weights, backend)
+    outs = matrices.into_targets(terms, messages, addends, layer.targets)
 
-    made = [[out] for out in outs]
+    made = [[out, *further.get(output, ())] for output, out in enumerate(outs)]
     if keeps:
         for place, term in enumerate(layer.terms):
             made[term.output] += found[place][1:]
         for output, kept in enumerate(made):
             kept += [weights["root", output]] if ("root", output) in weights else []
     return made
+
+
+def _weigh(layer: _Layer, messages: list[Tensor], keeps: bool) -> dict[int, list[Tensor]]:
+    """Replaces the semantic outputs' messages. Gives their weights, then what else they keep."""
+    further = {}
+    for output, parameters in layer.semantic.items():
+        places = [place for place, term in enumerate(layer.terms) if term.output == output]
+        own = [messages[place] for place in places]
+        weights, *weighed = semantic.weigh(layer.targets[output], parameters, own)
+        further[output] = [weights, *own] if keeps else [weights]
+        for place, message in zip(places, weighed, strict=True):
+            messages[place] = message
+    return further
 
 
 def _sum(layer: _Layer, matrices: Matrices, weights: dict[Any, Tensor]) -> dict[int, list[Tensor]]:
@@ -154,14 +169,14 @@ def _attend(
     steps = []
     for place in places:
         output, _, sources, (method, first_edge, tensors) = layer.terms[place]
-        _, target, scale, _ = layer.layouts[output]
+        _, target, scale, *_ = layer.layouts[output]
         cast = [weights.get((name, place)) for name in attention.PARAMETERS]
         tensors = attention.Tensors(*cast, *tensors[len(cast) :])
         targets = None
         if tensors.query_weight is not None:
             targets = Gather((output, target), *layer.features[output, target], sources.numbers)
         own = weights["weight", place], (sources, targets), first_edge
-        steps.append(attention.Steps(method, tensors, *own, 1.0 if scale is None else scale))
+        steps.append(attention.Steps(method, tensors, *own, scale))
     found = zip(places, attention.messages(matrices, steps), steps, strict=True)
     return {place: [message, *own.kept] for place, message, own in found}
 

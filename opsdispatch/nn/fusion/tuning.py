@@ -7,6 +7,8 @@ GATHER_COST = {"cpu": 10, "gpu": 30}
 LEAST_SAVING = {"cpu": 2e7, "gpu": 3e9}
 # A cheaper method of attention is also worth its steps if it spares a tensor of so many bytes.
 LEAST_SPARED_BYTES = 16 << 20
+# Reading so many bytes of features again takes about as long as the host does to keep GAT's scores.
+MOST_REPEATED_BYTES = {"cpu": 64 << 10, "gpu": 128 << 20}
 # Where the counts are not known, a layer multiplies first if it narrows by this factor.
 NARROWING = 4
 # HGT folds its projections into its edge types' weights up to so many pairs for each node.

@@ -22,8 +22,8 @@ class Row(NamedTuple):
     first_edge: int
 
 
-def cut_into_turns(rows: Sequence[Row], results: int, has_grad: bool) -> list[slice]:
-    """Runs of the rows.
+def starts_of_turns(rows: Sequence[Row], results: int, has_grad: bool) -> list[int]:
+    """The place of each turn's first row.
 
     `results` is the number of rows of all the outputs. PyG holds a result for each edge type, the
     messages of one, and for a backward pass each one's aggregate. Without gradients, twice that is
@@ -41,7 +41,7 @@ def cut_into_turns(rows: Sequence[Row], results: int, has_grad: bool) -> list[sl
         needs.append(numbers.pairs * n + first * (not is_kept))
         widths.append((k, n))
     if sum(needs) <= least:
-        return [slice(None)]
+        return [0]
 
     held = messages = spared = edges = 0
     for (term, _, _, (*_, pairs, own_edges), _), (k, n) in zip(rows, widths, strict=True):
@@ -55,7 +55,7 @@ def cut_into_turns(rows: Sequence[Row], results: int, has_grad: bool) -> list[sl
             starts.append(place)
             used = 0
         used += need
-    return list(map(slice, starts, [*starts[1:], None]))
+    return starts
 
 
 def _scratch_of_attention(term: Any, method: Any, numbers: Any, k: int, n: int) -> int:

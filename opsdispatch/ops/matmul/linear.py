@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from opsdispatch.core.operator import Args, Needs
+from opsdispatch.core.prepared import Prepared
 from opsdispatch.core.primitive import Primitive
 from opsdispatch.ops.matmul import grouped
 from opsdispatch.ops.matmul.grouped import Tensors
@@ -27,6 +28,20 @@ def grouped_linear(
             for group, out in zip(members, found, strict=True):
                 outs[group] = out
     return outs
+
+
+def linear_each(groups: Sequence[list[Any]], backend: str) -> list[Tensor]:
+    """As `grouped_linear`, from each group's three operands, and with an autograd node for each."""
+    parts: list[Any] = [(own[2] is None, own) for own in groups]
+    return [made[0] for made in _joined.with_a_node_each((backend,), [], parts)]
+
+
+def _multiply(backend: str, keeps: bool, layouts: Any, *operands: Any) -> list[list[Tensor]]:
+    inputs, weights, biases = (operands[kind::3] for kind in range(3))
+    return [[out] for out in grouped_linear(inputs, weights, biases, backend)]
+
+
+_joined = Prepared("linears", _multiply, _multiply)
 
 
 def _as_product(operands: Args, groups: int) -> list[Any]:
