@@ -48,7 +48,7 @@ class Program:
         self, name: str, recording: Recording, results: Any, then: Function | None = None
     ) -> None:
         with recording.active():
-            steps = list(_joined(recording.steps, results))
+            steps = _sharing_memory(list(_joined(recording.steps, results)), results)
         fix_sizes(recording.guards)
         names: dict[str, Any] = {"MISS": MISS}
         writer = _Writer("run", recording, names)
@@ -103,24 +103,38 @@ def _joined(steps: Sequence[Step], results: Any) -> Iterator[Step]:
         runs[-1].append(step)
         if any(each.recorded_bytes() >= _BYTES_WORTH_A_CALL for each in dying):
             runs.append([])
-    earlier: set[Buffer] = set()
     for run in filter(None, runs):
-        yield from _join(run, earlier)
-        earlier.update(_buffers([step[1:3] for step in run]))
+        joined = None if run[0].join is None else run[0].join[0]([step[:2] for step in run])
+        if joined is None:
+            yield from run
+        else:
+            function, numbers, workspace = joined
+            yield _Joined(function, (numbers, workspace, [step.args for step in run]))
 
 
-def _join(steps: list[Step], earlier: set[Buffer]) -> list[Step]:
-    joined = None if steps[0].join is None else steps[0].join[0]([step[:2] for step in steps])
-    if joined is None:
-        return steps
-    function, numbers, workspace = joined
-    lasting, temporary, here = [], list(workspace), {id(step.args) for step in steps}
-    for each in dict.fromkeys(_buffers([step.args for step in steps])):
-        if each.is_operand or each in earlier or id(each.last_use) not in here:
-            lasting.append(each)
-        elif each.has_address():  # or else no kernel has asked for it, and it need not exist
-            temporary.append(each)
-    return [_Joined(function, (numbers, lasting, share_memory(temporary)))]
+def _sharing_memory(steps: list[Step], results: Any) -> list[Step]:
+    """Gives one allocation to buffers that live equally long and need only an address."""
+    uses = [dict.fromkeys(_buffers(s.args[1:] if type(s) is _Joined else s[1:3])) for s in steps]
+    tensors = set(_buffers(results))
+    tensors.update(*[own for s, own in zip(steps, uses, strict=True) if type(s) is not _Joined])
+    lives: dict[Buffer, tuple[int, int]] = {}
+    for place, own in enumerate(uses):
+        for each in own:
+            if not (each.is_operand or each in tensors):
+                lives[each] = lives.get(each, (place,))[0], place
+    alike: dict[tuple[int, int], list[Buffer]] = {}
+    for each, life in lives.items():
+        if each.has_address():  # or else no kernel has asked for it, and it need not exist
+            alike.setdefault(life, []).append(each)
+    held = [[each for each in own if each not in lives] for own in uses]
+    for (first, last), buffers in alike.items():
+        memory = share_memory(buffers)
+        for place in {first, last}:
+            held[place] += memory
+    return [
+        _Joined(step.function, (step.args[0], own)) if type(step) is _Joined else step
+        for step, own in zip(steps, held, strict=True)
+    ]
 
 
 class _Writer:
