@@ -186,6 +186,17 @@ class Buffer:
         self._require_no_gradient()
         return self._view("[0]", self.shape[1:], self.strides[1:])
 
+    def reshape(self, rows: Any, width: Any) -> "Buffer":
+        """Only of a matrix, to one whose width is then fixed."""
+        before, width = int(self.shape[1]), int(width)
+        if not (before and width):
+            _refuse()
+        rows = self.numel() // width if type(rows) is int and rows == -1 else rows
+        view = self.contiguous()._view(f".view(-1, {width})", (rows, width), (width, 1))
+        view._is_dense = True
+        self.recording.note_linear(self, view, lambda grad: grad.reshape(-1, before))
+        return view
+
     def __getitem__(self, part: int | slice) -> "Buffer":
         """Only a fixed row, or a fixed run of rows, of a contiguous matrix or stack of them.
 

@@ -1,14 +1,19 @@
-"""`HeteroDictLinear` on `grouped_matmul`."""
+"""`HeteroDictLinear` on the grouped product."""
+
+from typing import Any
 
 import torch
 import torch_geometric.nn
 from torch import Tensor
 
+from opsdispatch._compat.layers import parameter_of
 from opsdispatch._compat.modes import is_scripting, is_tracing
 from opsdispatch.core.arguments import autocast, autocast_dtype, require_like
-from opsdispatch.dispatch import layer_log
+from opsdispatch.core.reach import tied_for_ddp
+from opsdispatch.dispatch import layer_log, requested_backend
 from opsdispatch.nn.fast_path import is_dense, is_exporting_to_onnx, why_called
-from opsdispatch.ops import grouped_matmul
+from opsdispatch.ops.matmul.linear import linear_each
+from opsdispatch.plans.bounds import begin_call
 
 
 class HeteroDictLinear(torch_geometric.nn.HeteroDictLinear):
@@ -39,11 +44,11 @@ class HeteroDictLinear(torch_geometric.nn.HeteroDictLinear):
             if not reason and not (is_dense(x) and x.dim() > 0 and is_dense(lin.weight)):
                 reason = f"x_dict[{key!r}] or its weight is not a dense matrix"
             if not reason:
-                weight = lin.weight
+                weight = parameter_of(lin, "weight")
                 _check(key, x, weight)
                 kind = x.dtype, x.device, weight.dtype
                 if not members or kind == members[0][-1]:
-                    members.append((key, x, weight.t(), lin.bias, kind))
+                    members.append((key, x, weight, parameter_of(lin, "bias"), kind))
                 else:
                     reason = f"x_dict[{key!r}] has another dtype or device than the first type"
             first_reason = first_reason or reason
@@ -52,13 +57,18 @@ class HeteroDictLinear(torch_geometric.nn.HeteroDictLinear):
             return {}
         keys, xs, weights, biases, _ = zip(*members, strict=True)
         matrices = [x if x.dim() == 2 else x.unsqueeze(0).flatten(0, -2) for x in xs]
+        groups: list[Any] = [*map(list, zip(matrices, weights, biases, strict=True))]
+        if (cast := autocast_dtype(xs[0])) is not None:
+            groups = [[x if x is None else autocast(x, cast) for x in own] for own in groups]
+        begin_call()
         try:
-            outs = grouped_matmul(matrices, weights, biases)
+            outs = linear_each(groups, requested_backend(None))
         except (TypeError, ValueError):  # a rare fault, which no call should spend time looking for
             for key, weight, bias in zip(keys, weights, biases, strict=True):
                 if bias is not None:
                     _require_like_weight(f"the bias of {key!r}", bias, weight)
             raise
+        outs = tied_for_ddp(outs)
         return {
             key: out if x.dim() == 2 else out.view(*x.shape[:-1], out.shape[1])
             for key, x, out in zip(keys, xs, outs, strict=True)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,22 +11,25 @@ from torch import Tensor
 from torch_geometric.nn import MessagePassing, SumAggregation
 from torch_geometric.typing import Adj, EdgeType, Metadata, NodeType
 
+from opsdispatch._compat.layers import entry_of, parameter_of
+from opsdispatch._compat.modes import needs_operators
 from opsdispatch.core.arguments import autocast, autocast_dtype
+from opsdispatch.core.prepared import Prepared
 from opsdispatch.core.reach import tied_for_ddp
 from opsdispatch.dispatch import layer_log, requested_backend
 from opsdispatch.nn import fast_path, hgt_folding, source_pairs
 from opsdispatch.nn.hetero_dict_linear import HeteroDictLinear
 from opsdispatch.nn.hetero_linear import HeteroLinear
 from opsdispatch.nn.relational import multiply_parts
-from opsdispatch.nn.source_pairs import Receivers
-from opsdispatch.ops.sparse.products import weighted_sum
+from opsdispatch.nn.source_pairs import Receivers, SourcePairs
+from opsdispatch.ops.matmul.linear import grouped_linear
 from opsdispatch.plans.checks import on_device
 from opsdispatch.plans.graph import GraphPlan, find_plan
 from opsdispatch.plans.pairs import Graph
 from opsdispatch.plugin import sum_dtype
 from opsdispatch.reference.attention import Form, Operands
 
-_PygConv = torch_geometric.nn.HGTConv
+_PygConv, _PygLinear = torch_geometric.nn.HGTConv, torch_geometric.nn.Linear
 
 
 class HGTConv(torch_geometric.nn.HGTConv):
@@ -63,7 +67,7 @@ class HGTConv(torch_geometric.nn.HGTConv):
             return result
 
         edge_types = list(edge_index_dict.keys())
-        xs = hgt_folding.foldable(self.kqv_lin, x_dict) if edge_types else None
+        xs = self._joinable(x_dict) if edge_types else None
         rows = xs or self._project(x_dict)
         if not rows:
             return {}
@@ -73,21 +77,48 @@ class HGTConv(torch_geometric.nn.HGTConv):
         else:
             plan, backend = _plan(counts, edge_index_dict, like), requested_backend(None)
             transforms, receivers = self._transforms(edge_types), None
-            if xs and hgt_folding.is_cheaper(plan, self.out_channels // self.heads):
+            form = Form("dot", self.heads)
+            if xs and hgt_folding.is_worth_it(self.kqv_lin, xs, plan, self.heads):
                 sources = [edge_type[0] for edge_type in edge_types]
                 receivers = source_pairs.few_receivers(plan)
-                term = hgt_folding.project(
-                    self.kqv_lin, xs, plan, sources, transforms, receivers, backend
+                attended = hgt_folding.attend(
+                    self.kqv_lin, xs, plan, sources, transforms, receivers, form, backend
                 )
             else:
-                kqv_dict = self._project(x_dict) if xs else rows
-                term = _transformed(kqv_dict, plan, transforms, backend)
-            gathered = _gathered(plan, self.heads, Operands(*term), receivers, backend)
+                kqvs = self._project_at_once(xs, backend) if xs else list(rows.values())
+                attended = _attend(kqvs, plan, transforms, form, backend)
+            gathered = _gathered(plan, attended, receivers)
         by_type = zip(counts, gathered.split(list(counts.values())), strict=True)
         received = {key: rows for key, rows in by_type if key in self.dst_node_types}
         transformed = self.out_lin(received)
         outs = [self._skip(key, x_dict[key], transformed[key]) for key in received]
         return dict(zip(received, tied_for_ddp(outs), strict=True))
+
+    def _joinable(self, x_dict: dict[NodeType, Any]) -> dict[NodeType, Tensor] | None:
+        """The features in the projections' order, unless those must be called or may refuse."""
+        kqv_lin = self.kqv_lin
+        if needs_operators() or fast_path.why_called("kqv_lin", kqv_lin, HeteroDictLinear):
+            return None
+        xs, kinds = {}, set()
+        for key, lin in kqv_lin.lins.items():
+            if key in x_dict:
+                xs[key] = x = x_dict[key]
+                if not fast_path.is_matrix(x) or fast_path.why_called(key, lin, _PygLinear):
+                    return None
+                weight, bias = parameter_of(lin, "weight"), parameter_of(lin, "bias")
+                if bias is None or x.shape[1] != weight.shape[1]:
+                    return None
+                kinds |= {(each.dtype, each.device) for each in (x, weight, bias)}
+        return xs if len(kinds) == 1 else None
+
+    def _project_at_once(self, xs: dict[NodeType, Tensor], backend: str) -> list[Tensor]:
+        """As one autograd node, since every output of the layer reaches all of them."""
+        lins, cast = self.kqv_lin.lins, autocast_dtype(next(iter(xs.values())))
+        weights, biases = (
+            [autocast(parameter_of(lins[key], name), cast) for key in xs]
+            for name in ("weight", "bias")
+        )
+        return grouped_linear([autocast(x, cast) for x in xs.values()], weights, biases, backend)
 
     def _project(self, x_dict: dict[NodeType, Tensor]) -> dict[NodeType, Tensor]:
         """Each node's key, query and value, side by side. Errors name this layer, not its child."""
@@ -136,7 +167,8 @@ class HGTConv(torch_geometric.nn.HGTConv):
     def _transforms(self, edge_types: list[EdgeType]) -> tuple[Tensor, Tensor]:
         """The weights for the keys, with the scores' scale, and those for the values."""
         keys, values = (self._by_type(lin, edge_types) for lin in (self.k_rel, self.v_rel))
-        priors = torch.cat([self.p_rel["__".join(edge_type)] for edge_type in edge_types])
+        p_rel = self.p_rel
+        priors = torch.cat([entry_of(p_rel, "__".join(edge_type)) for edge_type in edge_types])
         return keys * (priors / math.sqrt(keys.shape[2]))[:, :, None, None], values
 
     def _by_type(self, linear: HeteroLinear, edge_types: list[EdgeType]) -> Tensor:
@@ -157,30 +189,35 @@ class HGTConv(torch_geometric.nn.HGTConv):
         return mixed
 
 
-def _transformed(
-    kqv_dict: dict[NodeType, Tensor],
-    plan: GraphPlan,
-    transforms: tuple[Tensor, Tensor],
-    backend: str,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The queries by node, and the keys and values by pair."""
-    parts = list(kqv_dict.values())
-    keys, queries, values = (torch.cat(parts) if len(parts) > 1 else parts[0]).chunk(3, dim=1)
-    cast, by_head = autocast_dtype(keys), plan.by_type_and_part(transforms[0].shape[1])
-
-    def by_pair(rows: Tensor, weight: Tensor) -> Tensor:
-        own = weighted_sum(autocast(rows, cast), None, plan.targets_to_pairs(), backend)
-        return multiply_parts(own, autocast(weight, cast), *by_head, backend)
-
-    keys, values = by_pair(keys, transforms[0]), by_pair(values, transforms[1])
-    return queries.to(keys.dtype), keys, values
+def _transform_and_attend(backend: str, form: Form, leaves_out: bool, *given: Any) -> Tensor:
+    (queries, keys, values, *transforms, head_ptr, head_order), rest = given[:7], given[7:]
+    pairs, by_head = SourcePairs.of(rest), (form.heads, head_ptr, head_order)
+    keys, values = (
+        multiply_parts(pairs.copy_sources(rows, backend), weight, *by_head, backend)
+        for rows, weight in zip((keys, values), transforms, strict=True)
+    )
+    return pairs.attend(form, Operands(queries, keys, values), leaves_out, backend)
 
 
-def _gathered(
-    plan: GraphPlan, heads: int, term: Operands, receivers: Receivers | None, backend: str
+_attending = Prepared("hgt", _transform_and_attend)
+
+
+def _attend(
+    kqvs: list[Tensor], plan: GraphPlan, transforms: Sequence[Tensor], form: Form, backend: str
 ) -> Tensor:
+    """From each node type's keys, queries and values, which lie side by side."""
+    whole = torch.cat(kqvs) if len(kqvs) > 1 else kqvs[0]
+    cast = autocast_dtype(whole)
+    keys, queries, values = autocast(whole, cast).chunk(3, dim=1)
+    given = [queries.contiguous(), keys, values]
+    given += [autocast(each, cast).flatten(0, 1) for each in transforms]
+    given += *plan.by_type_and_part(form.heads), *source_pairs.operands(plan, False)
+    out: Tensor = _attending((backend, form, plan.counts is not None), given)
+    return out
+
+
+def _gathered(plan: GraphPlan, attended: Tensor, receivers: Receivers | None) -> Tensor:
     """The GELU of what each node attends to."""
-    attended = source_pairs.attend(plan, Form("dot", heads), term, backend, receivers)
     rows = torch.nn.functional.gelu(plan.spoil_if_faulty(attended))
     if receivers is None:
         return rows

@@ -57,7 +57,9 @@ def _convolve(
         multiply = spare_product if spare else product
         messages = multiply(sums, weight, None, pairs.type_ptr, None, backend)
     else:
-        messages = multiply_parts(sums, weight, by_part[0], by_part[1], backend)
+        messages = multiply_parts(
+            sums, weight.flatten(0, 1), weight.shape[1], by_part[0], by_part[1], backend
+        )
     out = _to_targets(messages, pairs, backend, spare).to(out_dtype)
     if root is None:
         return out
@@ -111,13 +113,12 @@ def _to_targets(messages: Tensor, pairs: Pairs, backend: str, spare: bool) -> Te
 
 
 def multiply_parts(
-    rows: Tensor, weight: Tensor, ptr: Tensor, order: Tensor, backend: str
+    rows: Tensor, weight: Tensor, blocks: int, ptr: Tensor, order: Tensor, backend: str
 ) -> Tensor:
-    """Each pair's row times its type's block-diagonal weight, `[types, blocks, K, N]`."""
-    _, blocks, k, n = weight.shape
-    parts = rows.view(rows.shape[0] * blocks, k)
-    out: Tensor = product(parts, weight.flatten(0, 1), None, ptr, order, backend)
-    return out.view(rows.shape[0], blocks * n)
+    """Each pair's row times its type's block-diagonal weight, `[types * blocks, K, N]`."""
+    parts = rows.reshape(rows.shape[0] * blocks, weight.shape[1])
+    out: Tensor = product(parts, weight, None, ptr, order, backend)
+    return out.reshape(rows.shape[0], blocks * weight.shape[2])
 
 
 def convolve(

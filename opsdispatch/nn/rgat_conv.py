@@ -9,14 +9,17 @@ from torch import Tensor
 from torch.nn.functional import dropout, leaky_relu, pad
 
 from opsdispatch.core.arguments import autocast, autocast_dtype
+from opsdispatch.core.prepared import Prepared
 from opsdispatch.dispatch import layer_log, requested_backend
 from opsdispatch.nn import fast_path, source_pairs
 from opsdispatch.nn.fusion import reader, small, tuning
 from opsdispatch.nn.fusion.term import dtype_in_product
 from opsdispatch.nn.relational import multiply_parts
+from opsdispatch.nn.source_pairs import SourcePairs
 from opsdispatch.ops.attention.composed import Span, SparsePattern
+from opsdispatch.ops.matmul.grouped import grouped_product
 from opsdispatch.ops.matmul.ragged import product
-from opsdispatch.ops.sparse.products import gathered_dot, weighted_sum
+from opsdispatch.ops.sparse.products import gathered_dot
 from opsdispatch.plans.checks import one_segment
 from opsdispatch.plans.graph import GraphPlan, find_plan
 from opsdispatch.plans.pairs import Graph
@@ -111,22 +114,22 @@ class RGATConv(pyg.RGATConv):
     ) -> tuple[Tensor, Tensor | None]:
         """The sums and, if they were worked out, the weights of the sorted edges."""
         backend, weight = requested_backend(None), self._blocks()
-        rows = weighted_sum(x, None, plan.targets_to_pairs(), backend)
-        if weight.shape[1] == 1 and plan.counts is None:
-            matrices = weight.squeeze(1).to(x.dtype)
-            values = product(rows, matrices, None, plan.pairs.type_ptr, None, backend)
-        else:  # which also takes the spare rows of a captured plan
-            by_block = plan.by_type_and_part(weight.shape[1])
-            values = multiply_parts(rows, weight.to(x.dtype), *by_block, backend)
-        keys, bias = values @ self.k, self._queries(x, weight, plan, backend)
+        bias = self._queries(x, weight, plan, backend)
         if edges[0] is not None:
             own = edges[0] @ (edges[1].t() @ self.e)
             # Inductor refuses to index no rows, if it does not know that the index is empty too.
             bias = bias + pad(own, (0, 0, 0, 1)).index_select(0, plan.pairs.edge_order)
+        # The product by parts also takes the spare rows of a captured plan.
+        blocks, is_whole = index(weight.shape[1]), plan.counts is None
+        by_block = (None, None) if blocks == 1 and is_whole else plan.by_type_and_part(blocks)
+        given = [x, weight.flatten(0, 1).to(x.dtype), self.k.to(x.dtype), *by_block]
         if returns or self.attention_mechanism == "within-relation":
+            pairs = SourcePairs.of(source_pairs.operands(plan, False))
+            keys, values = _keys_and_values(backend, blocks, pairs, *given)
             return self._in_steps(plan, keys.to(bias.dtype), values.to(bias.dtype), bias)
-        term = Operands(keys.new_zeros(x.shape[0], self.heads), keys, values, None, bias)
-        return source_pairs.attend(plan, self._form(), term, backend), None
+        form, no_queries = self._form(), x.new_zeros(x.shape[0], self.heads)
+        given += no_queries, bias.contiguous(), *source_pairs.operands(plan, form.dropout > 0)
+        return _attending((backend, blocks, form, not is_whole), given), None
 
     def _blocks(self) -> Tensor:
         """The relations' weights, as `[relations, blocks, K, N]`."""
@@ -159,6 +162,27 @@ class RGATConv(pyg.RGATConv):
         weights = softmax(groups, leaky_relu(scores, self.negative_slope))
         out = pattern.gather("target", dropout(weights, self.dropout, self.training), values)
         return out, pattern.add("edge", weights)
+
+
+def _keys_and_values(
+    backend: str, blocks: int, pairs: SourcePairs, *given: Any
+) -> tuple[Tensor, Tensor]:
+    x, weight, k, block_ptr, block_order = given
+    rows = pairs.copy_sources(x, backend)
+    if block_ptr is None:
+        values = product(rows, weight, None, pairs.type_ptr, None, backend)
+    else:
+        values = multiply_parts(rows, weight, blocks, block_ptr, block_order, backend)
+    return grouped_product([values, k], 1, backend)[0], values
+
+
+def _attend(backend: str, blocks: int, form: Form, leaves_out: bool, *given: Any) -> Tensor:
+    (queries, bias), pairs = given[5:7], SourcePairs.of(given[7:])
+    keys, values = _keys_and_values(backend, blocks, pairs, *given[:5])
+    return pairs.attend(form, Operands(queries, keys, values, None, bias), leaves_out, backend)
+
+
+_attending = Prepared("rgat", _attend)
 
 
 def _edge_types(plan: GraphPlan) -> Tensor:

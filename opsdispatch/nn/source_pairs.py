@@ -4,13 +4,15 @@ Such a layer plans the reversed graph. So the plan's "targets" are the nodes tha
 by "source" is the one by the nodes that attend.
 """
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from opsdispatch.ops.attention.composed import AttentionPlan, Span
 from opsdispatch.ops.attention.typed import TypedAttention, draw_seed, typed_attention
+from opsdispatch.ops.sparse.fixed import CsrMatrix, spmm
 from opsdispatch.plans.checks import one_segment
 from opsdispatch.plans.graph import GraphPlan
 from opsdispatch.reference.attention import Form, Operands
@@ -54,11 +56,43 @@ def few_receivers(plan: GraphPlan) -> Receivers | None:
     return found
 
 
-def attend(
-    plan: GraphPlan, form: Form, term: Operands, backend: str, receivers: Receivers | None = None
-) -> Tensor:
-    """Each node attends over its edges of all types. With `receivers`, only they have a row."""
-    seed = draw_seed(term.value.device) if form.dropout else None
-    spans, leaves_out = [Span(0, 0, 0, plan.pairs.edge_order.shape[0])], plan.counts is not None
-    rows = attention_plan(plan) if receivers is None else receivers.plan
-    return typed_attention(TypedAttention(form, [term], spans, rows, seed, leaves_out, backend))[0]
+class SourcePairs(NamedTuple):
+    """What a program needs of such a plan."""
+
+    type_ptr: Tensor
+    unit_ptr: Tensor
+    pair_source: Tensor
+    source_ptr: Tensor
+    source_pairs: Tensor
+    seed: Tensor | None
+    edges: int
+    attention: AttentionPlan
+
+    @staticmethod
+    def of(operands: Sequence[Any]) -> "SourcePairs":
+        fields: list[Any] = [*operands[:7], AttentionPlan(*operands[7:])]
+        return SourcePairs(*fields)
+
+    def copy_sources(self, x: Tensor, backend: str) -> Tensor:
+        """For each pair, its source's row."""
+        back = CsrMatrix(self.source_ptr, self.source_pairs)
+        return spmm(x, CsrMatrix(self.unit_ptr, self.pair_source), back, backend)
+
+    def attend(self, form: Form, term: Operands, leaves_out: bool, backend: str) -> Tensor:
+        """Each node attends over its edges of all types."""
+        rest = [Span(0, 0, 0, self.edges)], self.attention, self.seed, leaves_out, backend
+        return typed_attention(TypedAttention(form, [term], *rest))[0]
+
+
+def operands(plan: GraphPlan, drops: bool, receivers: Receivers | None = None) -> list[Any]:
+    """For `SourcePairs.of`. With `receivers`, only they attend."""
+    pairs, rows = plan.pairs, attention_plan(plan) if receivers is None else receivers.plan
+    by_pair = (
+        pairs.type_ptr,
+        pairs.unit_ptr,
+        pairs.pair_target,
+        pairs.target_ptr,
+        pairs.target_pairs,
+    )
+    seed = draw_seed(pairs.type_ptr.device) if drops else None
+    return [*by_pair, seed, pairs.edge_order.shape[0], *rows]

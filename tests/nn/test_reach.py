@@ -34,7 +34,7 @@ def test_weight_decay_spares_what_feeds_an_unused_output(device, graph):
         optimizer.zero_grad()
         ran = explain(model(*inputs).square().sum().backward)
         optimizer.step()
-    assert sorted(each.op for each in ran) == ["grouped_matmul", "grouped_outer"]
+    assert {each.op for each in ran} == {"grouped_matmul", "grouped_outer"}
     assert all(each.grad is None for each in model.conv.parameters())
     assert_close(model.conv.state_dict(), before, rtol=0, atol=0)
 

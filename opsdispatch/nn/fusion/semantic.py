@@ -29,7 +29,7 @@ class Semantic(NamedTuple):
 
 
 def weigh(nodes: int, parameters: Semantic, messages: Sequence[Any]) -> list[Tensor]:
-    """The types' weights in `sum_dtype`, and then each one's activated messages times its weight."""
+    """The types' weights in `sum_dtype`, then each type's activated messages times its weight."""
     args, like = (nodes, *parameters, *messages), messages[0]
     if type(like) is not Buffer:
         return _weigh(*args)

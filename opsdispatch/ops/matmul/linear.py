@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from opsdispatch._compat import modes
 from opsdispatch.core.operator import Args, Needs
 from opsdispatch.core.prepared import Prepared
 from opsdispatch.core.primitive import Primitive
@@ -32,8 +33,17 @@ def grouped_linear(
 
 def linear_each(groups: Sequence[list[Any]], backend: str) -> list[Tensor]:
     """As `grouped_linear`, from each group's three operands, and with an autograd node for each."""
+    if modes.is_traced():
+        return _linear_of(groups, backend)
+    if not all(x is None or modes.is_plain(x) for own in groups for x in own):
+        return [_linear_of([own], backend)[0] for own in groups]
     parts: list[Any] = [(own[2] is None, own) for own in groups]
     return [made[0] for made in _joined.with_a_node_each((backend,), [], parts)]
+
+
+def _linear_of(groups: Sequence[list[Any]], backend: str) -> list[Tensor]:
+    inputs, weights, biases = ([own[kind] for own in groups] for kind in range(3))
+    return grouped_linear(inputs, weights, biases, backend)
 
 
 def _multiply(backend: str, keeps: bool, layouts: Any, *operands: Any) -> list[list[Tensor]]:
@@ -59,9 +69,9 @@ class _Derivatives(grouped.ProductDerivatives):
         def terms(needs: Needs, make: Any) -> list[Args | None]:
             return [make(g, given[g]) if n and g in given else None for g, n in enumerate(needs)]
 
-        by_inputs = terms(for_weights, lambda g, grad: (grad, inputs[g]))
+        by_inputs = terms(for_weights, lambda g, grad: (grad, inputs[g].conj()))
         by_nothing = terms(for_biases, lambda g, grad: (grad.new_empty(grad.shape[0], 0), grad))
-        by_weights = terms(for_inputs, lambda g, grad: (grad, weights[g]))
+        by_weights = terms(for_inputs, lambda g, grad: (grad, weights[g].conj()))
         d_weights = grouped.outers(by_inputs, False, backend)[:groups]
         d_biases = grouped.outers(by_nothing, True, backend)[len(biases) :]
         return [*grouped.products(by_weights, backend), *d_weights, *d_biases]
