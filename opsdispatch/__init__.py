@@ -1,6 +1,6 @@
 """Ragged operations for graph networks in PyTorch, on any hardware."""
 
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
@@ -23,6 +23,9 @@ from opsdispatch.ops import (
 )
 from opsdispatch.plugin import hookimpl
 
+if TYPE_CHECKING:
+    from opsdispatch.nn.replay.module import Graphed
+
 __all__ = [
     "BackendError",
     "Edges",
@@ -34,6 +37,7 @@ __all__ = [
     "edge_sum",
     "explain",
     "gated_delta_scan",
+    "graphed",
     "grouped_matmul",
     "hookimpl",
     "linear_scan",
@@ -60,3 +64,16 @@ def restore(model: _Model) -> _Model:
     from opsdispatch import nn
 
     return nn.restore(model)
+
+
+def graphed(model: torch.nn.Module) -> "Graphed":
+    """A module to call in the model's place, which replays it as CUDA graphs on padded batches.
+
+    It takes `(x_dict, edge_index_dict, ...)` with further dicts by node or edge type, or
+    `(x, edge_index, ...)` with further tensors by edge. Where padding or replay would change the
+    result, it runs the model eagerly and warns once. Python state is frozen at the capture, until
+    its `reset()` is called.
+    """
+    from opsdispatch.nn.replay.module import Graphed
+
+    return Graphed(model)

@@ -181,7 +181,19 @@ inverse_degree, counts, types, targets, sources, target_count)`
     With `shapes[g] = (A, B, C)`, the elements of `inputs[g]` as `[A, B, C]` go to `outs[g]` as
     `[B, A, C]`. `Problem.segments` counts the groups, and there are no other sizes.
 
-No request binds these last nine, and a backend that lacks one is served by another.
+`pad_batch(outs, inputs, repeats, graphs, tally)`
+    `outs[g]` gets as many rows of `inputs[g]` as fit. Its further rows are zeros or, if `repeats`
+    and there are any, those rows over and over. Each such pair has a dtype of its own, which may be
+    any. `graphs[t]` is `(padded, masked, edge_index, first_mark, sources, targets, spare_sources,
+    spare_targets)`. Its three tensors are int64 with two rows, and `edge_index` has any strides and
+    no more columns than the others. They get its edges whose ends are in range. Any other column
+    `j` is -1 in `masked`, and in `padded` it joins `sources + j % spare_sources` to `targets + j %
+    spare_targets`. `tally` is int32 and comes as zeros, or is None without graphs. `tally[2 * t]`
+    is set to 1 if an end is out of range. For each distinct target of the good edges, `tally[2 * t
+    + 1]` goes up by 1 and `tally[first_mark + target]` is set to 1. `Problem.segments` is the
+    length of the longer list, and there are no other sizes.
+
+No request binds these last ten, and a backend that lacks one is served by another.
 
 A kernel gets these flags only if it lists them in `Kernel.extensions`:
 
@@ -249,6 +261,7 @@ PRIMITIVES = (
     "typed_attention",
     "typed_attention_gradients",
     "grouped_transpose",
+    "pad_batch",
 )
 SCAN_OPS = ("sum", "prod", "max", "min", "logsumexp")
 FLOAT_DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)

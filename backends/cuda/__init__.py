@@ -14,6 +14,7 @@ from opsdispatch.backends.cuda.ops import (
     graphs,
     grouped,
     hopper,
+    padding,
     plans,
     scan,
     segment_matmul,
@@ -59,7 +60,7 @@ def opsdispatch_backends() -> list[Backend]:
     ]
     kernels += delta.KERNELS + delta_gradients.KERNELS + chunk_states.KERNELS
     kernels += plans.KERNELS + graphs.KERNELS + convert.KERNELS + typed_sum.KERNELS
-    kernels += attention.KERNELS + transpose.KERNELS
+    kernels += attention.KERNELS + transpose.KERNELS + padding.KERNELS
     return [
         Backend(
             name="cuda",

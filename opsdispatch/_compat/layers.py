@@ -62,6 +62,24 @@ HAS_GCN_CACHE = _gcn_cache not in MISSING
 
 # Without any one of those, there is no telling whether a fused layer would skip the user's code.
 CAN_INSPECT = not any(USED[path] == _STOCK for path in MISSING)
+_NO_REPLAY = "graphed runs eagerly"
+find("torch.nn:Module._buffers", _NO_REPLAY, on=_layer)
+CAN_REPLAY = CAN_INSPECT and CAN_INSPECT_EDGES and "torch.nn:Module._buffers" not in MISSING
+
+
+def tables_of(module: Any) -> list[dict[str, Any]]:
+    """The live dicts of its parameters, its buffers and its children."""
+    return [module._parameters, module._buffers, module._modules]
+
+
+def hook_tables(modules: Iterable[Any]) -> list[dict[int, Any]]:
+    """The live dicts of all hooks that calling the modules could run."""
+    own = (table for each in modules for name, table in vars(each).items() if _is_run(name))
+    return [*_GLOBAL_HOOKS, *own]
+
+
+def _is_run(name: str) -> bool:
+    return name in _MODULE_HOOKS or name.endswith(("_forward_hooks", "_forward_pre_hooks"))
 
 
 def has_hooks(module: Any) -> bool:

@@ -168,15 +168,26 @@ _active_ddp = find(
 )
 
 
-_graph_task = find(
+backward_pass_id = find(
     "torch._C:_current_graph_task_id",
     "DistributedDataParallel needs find_unused_parameters for unused outputs in a checkpoint",
     lambda: -1,
 )
 
 
+keeps_autograd_graph = find(
+    "torch._C:_autograd._get_current_graph_task_keep_graph",
+    "graphed runs eagerly for as long as an earlier replay's outputs live",
+    lambda: True,
+)
+DispatchMode: Any = find(
+    "torch.utils._python_dispatch:TorchDispatchMode", "graphed runs eagerly", object
+)
+CAN_WATCH = DispatchMode is not object and not _IS_BLIND
+
+
 def is_in_backward_pass() -> bool:
-    return bool(_graph_task() >= 0)
+    return bool(backward_pass_id() >= 0)
 
 
 def ddp_expects_every_parameter() -> bool:

@@ -36,7 +36,17 @@ current_stream: Callable[[int], int] = _on_cuda(
 has_context: Callable[[int], bool] = _on_cuda(
     "torch._C:_cuda_hasPrimaryContext", "the exit takes longer with several GPUs", lambda _: True
 )
+stop_allocating_to_pool: Callable[..., None] = _on_cuda(
+    "torch._C:_cuda_endAllocateToPool", "a failed capture leaks memory", lambda *_: None
+)
 
+
+def _views_like(vector: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
+    parts = vector.split([each.numel() for each in tensors])
+    return [part.view(each.shape) for part, each in zip(parts, tensors, strict=True)]
+
+
+views_like = find("torch._utils:_unflatten_dense_tensors", _SLOWER, _views_like)
 
 _EXTENSION_FILE = find("torch._C:__file__", "the cpu backend is unavailable")
 

@@ -14,6 +14,7 @@ from opsdispatch.core.primitive import Primitive
 from opsdispatch.dispatch import Choice, select
 from opsdispatch.dispatch.request import AUTO
 from opsdispatch.plans import bounds
+from opsdispatch.plans.padding import padding_for
 
 ANY_ROWS = -1
 
@@ -29,7 +30,9 @@ def as_int64(vector: Tensor) -> Tensor:
 
 
 def is_capturing(tensor: Tensor) -> bool:
-    """Whether work on the tensor's device now goes into a CUDA graph."""
+    """Whether work on the tensor's device now goes into a CUDA graph, or rehearses that."""
+    if padding_for(tensor) is not None:
+        return True
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 

@@ -23,6 +23,7 @@ from opsdispatch.plans.checks import (
     segments_at,
 )
 from opsdispatch.plans.csr import Csr, index_dtype, to_csr
+from opsdispatch.plans.padding import Padding, padding_for
 from opsdispatch.plans.pairs import (
     Copy,
     Graph,
@@ -51,6 +52,10 @@ class GraphPlan:
         self.pairs, self.sources, self.targets = pairs, sources, pairs.target_ptr.shape[0] - 1
         self.counts = counts
         """Under CUDA graph capture, the true numbers of pairs and edges; `pairs` has spare room."""
+        self.skips_padding = False
+        """The edges have been checked, and those that it leaves out are the spare ones."""
+        self.most_pairs: list[int] | None = None
+        """For a padded batch, a close bound on each type's number of pairs."""
         self._csc = csc
         self.first_pairs: list[int] | None = None
         self._views: dict[Hashable, Any] = {}
@@ -75,7 +80,9 @@ class GraphPlan:
         return self._csc
 
     def pair_counts(self) -> list[int]:
-        """Each type's number of pairs. Only for a plan that `has_values`."""
+        """Each type's number of pairs, or `most_pairs`. Without those, it must have values."""
+        if self.most_pairs is not None:
+            return self.most_pairs
         if self.first_pairs is None:
             self.first_pairs = self.pairs.type_ptr.tolist()
         return [end - start for start, end in itertools.pairwise(self.first_pairs)]
@@ -138,7 +145,7 @@ class GraphPlan:
 
     def spoil_if_faulty(self, out: Tensor) -> Tensor:
         """A replay of a CUDA graph cannot raise an error, so a bad edge fills `out` with NaN."""
-        if self.counts is None or bounds_mode() == "warn":
+        if self.counts is None or self.may_leave_out():
             return out
         with torch.no_grad():  # a copy, and a backward pass for it, would cost every sound replay
             return out.masked_fill_(self.counts[1] != self.pairs.edge_order.shape[0], math.nan)
@@ -151,8 +158,8 @@ class GraphPlan:
         return by_edge.masked_fill(is_left_out.view(-1, *[1] * (by_edge.dim() - 1)), value)
 
     def may_leave_out(self) -> bool:
-        """Whether `pairs` may have bad edges at its end, and the result must still be right."""
-        return self.counts is not None and bounds_mode() == "warn"
+        """Whether `pairs` may end in edges that do not count, and the result must be right."""
+        return self.counts is not None and (self.skips_padding or bounds_mode() == "warn")
 
     def in_blocks(self, most: int) -> list["GraphPlan"]:
         """Plans of at most so many pairs each, which together have all the edges."""
@@ -199,7 +206,8 @@ def find_plan(
     """
     bounds.begin_call()
     tensors = edge_indices if edge_type is None else [*edge_indices, edge_type]
-    if has_values(tensors[0]) and all(map(is_plain, tensors)):
+    is_padded = not is_traced() and padding_for(tensors[0]) is not None
+    if (is_padded or has_values(tensors[0])) and all(map(is_plain, tensors)):
         return current_plan(layer, edge_indices, edge_type, graph, owners)
     # The compiler merges equal operators, and would then lose the sizes that the second one made.
     # It leaves `empty` alone.
@@ -222,9 +230,13 @@ def current_plan(
     tensors = edge_indices if edge_type is None else [*edge_indices, edge_type]
     if is_capturing(tensors[0]):
         label = _label(layer, len(edge_indices), edge_type)
-        _, edges, summary = sort_into_pairs(edge_indices, edge_type, graph, label)
-        counts = summary[-2:]
-        return GraphPlan(edges.with_room(counts, graph.targets), graph.sources, counts)
+        if (padding := padding_for(tensors[0])) is None:
+            return _with_room(edge_indices, edge_type, graph, label)
+        if not all(map(padding.has, tensors)):
+            return _padded(padding, edge_indices, edge_type, graph, label)
+        if (slot := (graph, *map(id, tensors))) not in padding.plans:
+            padding.plans[slot] = _padded(padding, edge_indices, edge_type, graph, label)
+        return cast(GraphPlan, padding.plans[slot])
     bounds.prepare_for_capture(tensors[0])
     tensors, key = owners or tensors, (graph, *[each.shape[1] for each in edge_indices])
     if kept := cast(tuple[Copy, GraphPlan] | None, cache.find(tensors, key)):
@@ -245,6 +257,35 @@ def current_plan(
         report_bad_edge(copy, edge_indices, edge_type, graph, label)
     else:
         cache.keep(tensors, key, (copy, plan), _bytes_at_most(copy, graph))
+    return plan
+
+
+def _with_room(
+    edge_indices: list[Tensor], edge_type: Tensor | None, graph: Graph, label: str | None
+) -> GraphPlan:
+    """It does not wait for the counts."""
+    _, edges, summary = sort_into_pairs(edge_indices, edge_type, graph, label)
+    counts = summary[-2:]
+    return GraphPlan(edges.with_room(counts, graph.targets), graph.sources, counts)
+
+
+def _padded(
+    padding: Padding, edge_indices: list[Tensor], edge_type: Tensor | None, graph: Graph, label: str
+) -> GraphPlan:
+    """It skips the spare edges, unless something is left to check that it could take them for."""
+    if edge_type is not None:
+        return _with_room(edge_indices, edge_type, graph, label)
+    known = [padding.edges_of(each) for each in edge_indices]
+    nodes = zip(known, graph.spans[1::4], graph.spans[3::4], strict=True)
+    masked = [own.masked for own, *ends in nodes if own and [own.sources, own.targets] == ends]
+    skips = len(masked) == len(known)
+    plan = _with_room(masked if skips else edge_indices, None, graph, None if skips else label)
+    plan.skips_padding = skips
+    if not graph.is_reversed:
+        plan.most_pairs = [
+            min(edges.shape[1], targets, own.pairs if own else targets)
+            for own, edges, targets in zip(known, edge_indices, graph.spans[3::4], strict=True)
+        ]
     return plan
 
 

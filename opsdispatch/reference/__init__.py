@@ -1,7 +1,7 @@
 """Every primitive in plain torch: it runs anywhere, and in float64 it is the oracle."""
 
 from opsdispatch.plugin import API_VERSION, Backend, Device, Kernel, Run, hookimpl
-from opsdispatch.reference import attention, delta, gather, graphs, plans, products, scans
+from opsdispatch.reference import attention, delta, gather, graphs, padding, plans, products, scans
 
 _RUNS: list[Run] = [
     products.segment_matmul,
@@ -19,6 +19,7 @@ _RUNS: list[Run] = [
     products.convert,
     products.grouped_add,
     products.grouped_transpose,
+    padding.pad_batch,
 ]
 _BUILDS = {
     "scan": scans.build,

@@ -78,7 +78,7 @@ def test_native_kernels_are_among_the_targets(op, any_device):
     found = {each.backend for each in TARGETS if (each.op, each.torch_device) == (op, any_device)}
     if op == "gated_delta_gradients":  # it is optional
         assert ("cuda" in found) == (any_device.type == "cuda")
-    elif op in ("convert", "grouped_transpose") and any_device.type == "cpu":
+    elif op in ("convert", "grouped_transpose", "pad_batch") and any_device.type == "cpu":
         assert "reference" in found  # it is one copy of torch's for each tensor
     else:
         assert found >= {"reference", any_device.type}

@@ -70,12 +70,14 @@ class _PlannedLayer:
         self._plan = plan = find_plan(label, indices, None, graph, goes_back, owners)
 
         edges = [each.shape[1] for each in indices]
-        self._is_counted = is_counted = plan.has_values()
+        self._is_counted = is_counted = plan.has_values() or plan.most_pairs is not None
         if is_counted:
             pairs = plan.pair_counts()
         else:
             pairs = [min(n, term.targets) for term, n in zip(terms, edges, strict=True)]
-        leaves_out = attends and (not is_counted or plan.pairs.edge_order.shape[0] != sum(edges))
+        leaves_out = attends and not (
+            plan.has_values() and len(plan.pairs.edge_order) == sum(edges)
+        )
         self._rows: list[Row] = []
         first_edge = 0
         for i, term in enumerate(terms):

@@ -15,6 +15,7 @@ from opsdispatch.dispatch import requested_backend
 from opsdispatch.nn import fast_path
 from opsdispatch.nn.fusion.attention import Tensors
 from opsdispatch.nn.fusion.backends import why_no_kernels
+from opsdispatch.nn.fusion.dropout import NO_CHANCE, keeps_all_edges
 from opsdispatch.nn.fusion.loops import with_self_loops
 from opsdispatch.nn.fusion.term import (
     Attends,
@@ -106,7 +107,8 @@ def why_refused(form: Form, device: torch.device, dtype: torch.dtype, k: int, n:
 
 
 def dropout_of(conv: Any) -> float:
-    return float(conv.dropout) if conv.training else 0.0
+    chance = float(conv.dropout) if conv.training else 0.0
+    return NO_CHANCE if chance and keeps_all_edges() else chance
 
 
 def dtype_of_softmax(dtype: torch.dtype, like: Tensor) -> torch.dtype:

@@ -18,6 +18,7 @@ from opsdispatch.core.arguments import autocast_dtype
 from opsdispatch.core.prepared import picker
 from opsdispatch.dispatch import requested_backend, selector
 from opsdispatch.nn.fusion.attention import Tensors
+from opsdispatch.nn.fusion.dropout import keeps_all_edges
 from opsdispatch.nn.fusion.term import Adapter, Attends, Term
 from opsdispatch.reference.attention import Form
 
@@ -80,7 +81,7 @@ def _state(conv: Any, options: Any, kind: type, source: Tensor, found: Any) -> t
     cast = autocast_dtype(source) if is_any_autocast_enabled() else None
     request = requested_backend(None) or selector.default_request()
     parts = classes, [*map(type, parameters)]
-    return cls, _methods(cls), [*own], options(own), parts, kind, request, cast
+    return cls, _methods(cls), [*own], options(own), parts, kind, request, cast, keeps_all_edges()
 
 
 def _remember(adapter: Adapter, conv: Any, kind: type, term: Term) -> None:

@@ -23,7 +23,7 @@ SIZES = [0, 1, 130, 0, 700, 65, 0]
 KERNELS = (
     "multiply|finish|_sums|dot_rows|scan|mark_starts|check_ptr|_index|spoil|_keys|_bins|_offsets"
     "|clear|delta_|chunk_states|_edges|coo_to_csr|group_pairs|convert|add|join_splits|attention_"
-    "|grouped_transpose"
+    "|grouped_transpose|pad_batch"
 )
 
 
@@ -101,6 +101,7 @@ def attention(dtype):
         "typed_attention": ("hubs-", "empty_parts-"),
         "typed_attention_gradients": ("hubs-", "empty_parts-"),
         "grouped_transpose": "",
+        "pad_batch": "",
     }
     for op, starts in chosen.items():
         target = next(each for each in targets("cuda", op) if each.dtype == dtype)

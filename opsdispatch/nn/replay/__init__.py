@@ -1,0 +1,1 @@
+"""`graphed`, which pads each batch to a fixed size and replays the model as CUDA graphs."""

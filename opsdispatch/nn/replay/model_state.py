@@ -1,0 +1,114 @@
+"""What a capture of a model depends on: its modules, their tensors, and where those lie."""
+
+import contextlib
+from collections.abc import Hashable, Iterator
+from operator import attrgetter, is_, methodcaller
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Module, Parameter
+from torch.nn.parameter import is_lazy
+from torch_geometric.nn import MessagePassing
+
+from opsdispatch._compat import layers
+from opsdispatch._compat.modes import is_plain
+from opsdispatch._compat.tensors import version
+from opsdispatch.nn.replay.refusal import Refusal
+
+_PLACEMENT = methodcaller("data_ptr"), methodcaller("stride"), attrgetter("shape", "dtype")
+_training, _requires_grad = attrgetter("training"), attrgetter("requires_grad")
+
+
+def _holds_tensors(value: Any) -> bool:
+    """GCN's cache is a tuple."""
+    return isinstance(value[0] if type(value) is tuple and value else value, Tensor)
+
+
+class ModelState:
+    """A snapshot. Every call tests it, so it keeps flat lists that `map` goes through quickly."""
+
+    def __init__(self, module: Module) -> None:
+        self.module = module
+        self.named = list(module.named_modules())
+        self._modules = [each for _, each in self.named]
+        self._convs = [each for each in self._modules if isinstance(each, MessagePassing)]
+        self._tables = [table for each in self._modules for table in layers.tables_of(each)]
+        entries = [(table, key) for table in self._tables for key in table]
+        for own in map(vars, self._modules):
+            self._tables.append(own)
+            entries += [(own, key) for key, value in own.items() if _holds_tensors(value)]
+        self._owners, self._keys = ([each[side] for each in entries] for side in range(2))
+        self._values = list(map(dict.get, self._owners, self._keys))
+        self._all_tensors = [each for each in self._values if isinstance(each, Tensor)]
+        self.tensors = list({id(x): x for x in self._all_tensors if _is_ready(x)}.values())
+        """Its parameters, buffers and other tensors, each once."""
+        self._form = self._current_form()
+        # A lazy module that has never been called keeps the hook that would set it up.
+        called = [m for m in self._modules if not any(map(is_lazy, m.parameters(recurse=False)))]
+        self._hooks = layers.hook_tables(called)
+
+    def _current_form(self) -> list[Any]:
+        kinds = map(type, self._modules), map(type, self._all_tensors), map(len, self._tables)
+        return [*map(list, kinds), *[list(map(read, self.tensors)) for read in _PLACEMENT]]
+
+    def is_current(self) -> bool:
+        now = map(dict.get, self._owners, self._keys)
+        return all(map(is_, now, self._values)) and self._current_form() == self._form
+
+    def switches(self) -> Hashable:
+        """Which modules are training, and which tensors are frozen."""
+        return bytes(map(_training, self._modules)), bytes(map(_requires_grad, self.tensors))
+
+    def require_no_hooks(self) -> None:
+        if any(self._hooks):
+            raise Refusal("one of its modules has a hook, or there is a global one")
+        if any(conv.explain for conv in self._convs):
+            raise Refusal("it has an explanation mask")
+
+    def require_plain_tensors(self) -> None:
+        for each in self._all_tensors:
+            if isinstance(each, Parameter) and not (is_plain(each) or is_lazy(each)):
+                raise Refusal(f"one of its parameters is a {type(each).__name__} or is not dense")
+
+    def buffers(self) -> list[Tensor]:
+        """The tensors that a forward pass may write to."""
+        return [each for each in self.tensors if not isinstance(each, Parameter)]
+
+    @contextlib.contextmanager
+    def stand_ins(self) -> Iterator[list[Tensor]]:
+        """Meanwhile the model has other tensors on the same memory, as new leaves of autograd.
+
+        The real ones may have hooks, and DistributedDataParallel ties their gradients to a stream.
+        """
+        own = {id(each): _stand_in(each) for each in self.tensors}
+        values = [own.get(id(each), each) for each in self._values]
+        attributes = [dict(vars(each)) for each in self._modules]
+        self._put(values)
+        try:
+            yield list(own.values())
+            is_changed = not all(map(is_, map(dict.get, self._owners, self._keys), values))
+            is_changed |= any(
+                _holds_tensors(value) and not _holds_tensors(before.get(key))
+                for each, before in zip(self._modules, attributes, strict=True)
+                for key, value in vars(each).items()
+            )
+            if is_changed:
+                raise Refusal("its forward pass stores a tensor in one of its modules")
+            if any(version(each) for each in own.values() if isinstance(each, Parameter)):
+                raise Refusal("its forward pass writes to a parameter")
+        finally:
+            self._put(self._values)
+
+    def _put(self, values: list[Any]) -> None:
+        for owner, key, value in zip(self._owners, self._keys, values, strict=True):
+            owner[key] = value
+
+
+def _is_ready(tensor: Tensor) -> bool:
+    return not is_lazy(tensor) and is_plain(tensor)
+
+
+def _stand_in(tensor: Tensor) -> Tensor:
+    if isinstance(tensor, Parameter):
+        return Parameter(tensor.data, tensor.requires_grad)
+    return tensor.data.requires_grad_(tensor.requires_grad)
