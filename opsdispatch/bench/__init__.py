@@ -17,6 +17,7 @@ SUITES = (
     "rgcn-model",
     "hgt",
     "models",
+    "graphed",
     "conv-sweep",
     "scan",
     "delta",

@@ -102,8 +102,9 @@ class Prepared:
         layouts, operands = tuple([each[0] for each in parts]), shared.copy()
         for _, own in parts:
             operands += own
+        found: list[list[Tensor]]
         if not torch.is_grad_enabled():
-            found: list[list[Tensor]] = self((*options, False, layouts), operands)
+            found = self((*options, False, layouts), operands)
             return found
         keeps = any(getattr(each, "requires_grad", False) for each in operands[len(shared) :])
         with torch.no_grad():

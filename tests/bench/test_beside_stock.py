@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from opsdispatch import cli
-from opsdispatch.bench.harness import beside_stock, comparison, report, results
+from opsdispatch.bench.harness import beside_stock, comparison, report, results, whole_model
 from opsdispatch.bench.harness.beside_stock import OURS, STOCK
 from opsdispatch.bench.harness.comparison import Case, Comparison, Row
 from opsdispatch.bench.harness.settings import Settings
@@ -80,7 +80,7 @@ def test_a_random_graph_has_the_edges_and_types_asked_for(types, edges, nodes):
 def test_the_twin_gets_the_same_edges_without_types():
     x = {"a": torch.zeros(2, 1), "b": torch.ones(3, 1)}
     edges = {("a", "r", "b"): torch.tensor([[1], [0]]), ("b", "s", "a"): torch.tensor([[2], [0]])}
-    rows, index = models._union((x, edges))
+    rows, index = whole_model._union((x, edges))
     assert (rows.flatten().tolist(), index.tolist()) == ([0, 0, 1, 1, 1], [[1, 4], [2, 0]])
 
 

@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace) -> int:
             shapes = ", ".join(f"{k}x{n}" for k, n in workload.shapes)
             print(f"{workload} at {shapes}\n  {workload.source}")
         for name, model in MODELS.items():
-            print(f"{name}, for the suite models\n  {model.graphs.source}")
+            print(f"{name}, for the suites models and graphed\n  {model.graphs.source}")
         for name, graph in GRAPHS.items():
             print(f"{name}, for the suite attention\n  {graph.source}")
         print(f"{', '.join(LAYERS)}, for the suite conv-sweep")

@@ -1,5 +1,6 @@
 """The most memory that torch's allocator held for a call, beyond what it held before."""
 
+import gc
 import itertools
 import os
 from collections.abc import Callable
@@ -10,6 +11,16 @@ import torch
 def peak_bytes(call: Callable[[], object], device: torch.device) -> int:
     """What the call leaves behind, such as a plan, counts. A library's own `malloc` does not."""
     return _on_cpu(call) if device.type == "cpu" else _on_gpu(call, device)
+
+
+def peak_reserved_bytes(call: Callable[[], object], device: torch.device) -> int:
+    """On a GPU. It counts what the allocator keeps for later too, such as a CUDA graph's pool."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_reserved(device)
+    call()
+    return torch.cuda.max_memory_reserved(device) - before
 
 
 def _on_gpu(call: Callable[[], object], device: torch.device) -> int:

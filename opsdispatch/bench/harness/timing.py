@@ -1,5 +1,6 @@
 """Wall time per call, the host's overhead included."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Collection, Mapping
@@ -47,11 +48,13 @@ def interleave(
     budget: float,
     rivals: Collection[str] = (),
     wait: bool = True,
+    least_calls: int = 0,
 ) -> dict[str, Timing]:
     """Times calls that have run before, in turns, so that drift in the machine hits all alike.
 
     Each gets about `budget` seconds, and a slow one drops out of the later rounds. One of the
-    `rivals` that is far behind all the rest runs at most three times.
+    `rivals` that is far behind all the rest runs at most three times, unless there is a number of
+    `least_calls`.
     """
     once = {name: time_batch(call, device) for name, call in calls.items()}
     pace = max((once[name] for name in calls if name not in rivals), default=budget)
@@ -60,7 +63,10 @@ def interleave(
     batch: dict[str, int] = {}
     rounds: dict[str, int] = {}
     for name, seconds in once.items():
-        if seconds > FAR_BEHIND * pace and seconds > span:
+        if least_calls:
+            size = max(math.ceil(least_calls / ROUNDS), round(span / seconds))
+            samples[name], batch[name], rounds[name] = [], size, ROUNDS
+        elif seconds > FAR_BEHIND * pace and seconds > span:
             samples[name], batch[name] = [seconds], 1
             rounds[name] = min(MIN_ROUNDS, int(budget / seconds)) - 1
         elif seconds > MIN_ROUNDS * budget:  # too slow to throw a call away

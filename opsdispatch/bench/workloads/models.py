@@ -121,6 +121,7 @@ class Graphs:
     source: str
     make: Callable[[float], list[Batch]]
     """From a scale. Several graphs are a sampler's batches, and one is a whole, fixed graph."""
+    is_sampled: bool = False
 
 
 @dataclass(frozen=True)
@@ -133,6 +134,10 @@ class ModelWorkload:
     has_dropout: bool = False
     cpu_scale: float = 0.25  # less where stock PyG in float64 would not fit in a usual memory
 
+    @property
+    def is_sampled(self) -> bool:
+        return isinstance(self.graphs, Graphs) and self.graphs.is_sampled
+
 
 def _sampled(
     like: str, schema: Schema, seeds: int, fanouts: Sequence[int], batches: int = BATCHES
@@ -143,7 +148,8 @@ def _sampled(
         first, count = next(iter(schema.nodes)), max(MIN_SEEDS, int(seeds * scale))
         return [sampled.sample(schema, first, count, fanouts) for _ in range(batches)]
 
-    return Graphs(f"simulated batches of {seeds:,} seeds, fanouts {fanouts}, after {like}", make)
+    source = f"simulated batches of {seeds:,} seeds, fanouts {fanouts}, after {like}"
+    return Graphs(source, make, is_sampled=True)
 
 
 MAG = _sampled("ogbn-mag: Hu et al. 2020", sampled.MAG, 1024, [10, 10])

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -94,10 +94,9 @@ class PadCase(Case):
             rest = x if self.repeats and len(x) else x.new_zeros(1, x.shape[1])
             whole = torch.cat([x, rest.repeat(len(out) // len(rest) + 1, 1)])
             require_equal(f"outs[{g}]", out, whole[: len(out)])
-        counts, marks = [], []
-        for t, (graph, (padded, masked, ends, *_)) in enumerate(
-            zip(self.graphs, graphs, strict=True)
-        ):
+        counts, marks = list[int](), list[int]()
+        for t, (graph, given) in enumerate(zip(self.graphs, graphs, strict=True)):
+            padded, masked, ends = cast(tuple[Tensor, Tensor, Tensor], given[:3])
             expected = graph.expected(ends)
             require_equal(f"padded[{t}]", padded, expected[0].to(device))
             require_equal(f"masked[{t}]", masked, expected[1].to(device))

@@ -30,7 +30,8 @@ class Semantic(NamedTuple):
 
 def weigh(nodes: int, parameters: Semantic, messages: Sequence[Any]) -> list[Tensor]:
     """The types' weights in `sum_dtype`, then each type's activated messages times its weight."""
-    args, like = (nodes, *parameters, *messages), messages[0]
+    args: tuple[Any, ...] = nodes, *parameters, *messages
+    like = messages[0]
     if type(like) is not Buffer:
         return _weigh(*args)
     weights = like.new_empty(len(messages), dtype=sum_dtype(like.dtype))

@@ -80,7 +80,8 @@ def read_batch(args: Sequence[Any], kwargs: dict[str, Any]) -> Batch:
     """Raises `Refusal` for arguments that cannot be padded."""
     by_name = sorted(kwargs.items(), key=lambda item: _FIRST_KEYWORDS.get(item[0], 2))
     named: list[tuple[Any, Any]] = [*enumerate(args), *by_name]
-    nodes, edges = (value for _, value in [*named, (0, None), (1, None)][:2])
+    values: list[Any] = [value for _, value in named]
+    nodes, edges, *_ = values + [None] * 2
     is_typed = isinstance(nodes, dict) and isinstance(edges, dict) and bool(nodes)
     if not is_typed:
         if not (isinstance(nodes, Tensor) and isinstance(edges, Tensor)):

@@ -12,7 +12,6 @@ from torch_geometric.nn import MessagePassing
 
 from opsdispatch._compat import layers
 from opsdispatch._compat.modes import is_plain
-from opsdispatch._compat.tensors import version
 from opsdispatch.nn.replay.refusal import Refusal
 
 _PLACEMENT = methodcaller("data_ptr"), methodcaller("stride"), attrgetter("shape", "dtype")
@@ -34,11 +33,11 @@ class ModelState:
         self._convs = [each for each in self._modules if isinstance(each, MessagePassing)]
         self._tables = [table for each in self._modules for table in layers.tables_of(each)]
         entries = [(table, key) for table in self._tables for key in table]
-        for own in map(vars, self._modules):
+        for own in (each.__dict__ for each in self._modules):
             self._tables.append(own)
             entries += [(own, key) for key, value in own.items() if _holds_tensors(value)]
-        self._owners, self._keys = ([each[side] for each in entries] for side in range(2))
-        self._values = list(map(dict.get, self._owners, self._keys))
+        self._owners, self._keys = [own for own, _ in entries], [key for _, key in entries]
+        self._values = list(self._current_values())
         self._all_tensors = [each for each in self._values if isinstance(each, Tensor)]
         self.tensors = list({id(x): x for x in self._all_tensors if _is_ready(x)}.values())
         """Its parameters, buffers and other tensors, each once."""
@@ -47,13 +46,18 @@ class ModelState:
         called = [m for m in self._modules if not any(map(is_lazy, m.parameters(recurse=False)))]
         self._hooks = layers.hook_tables(called)
 
+    def _current_values(self) -> Iterator[Any]:
+        return map(dict.get, self._owners, self._keys)
+
     def _current_form(self) -> list[Any]:
-        kinds = map(type, self._modules), map(type, self._all_tensors), map(len, self._tables)
+        kinds: Any = map(type, self._modules), map(type, self._all_tensors), map(len, self._tables)
         return [*map(list, kinds), *[list(map(read, self.tensors)) for read in _PLACEMENT]]
 
     def is_current(self) -> bool:
-        now = map(dict.get, self._owners, self._keys)
-        return all(map(is_, now, self._values)) and self._current_form() == self._form
+        return (
+            all(map(is_, self._current_values(), self._values))
+            and self._current_form() == self._form
+        )
 
     def switches(self) -> Hashable:
         """Which modules are training, and which tensors are frozen."""
@@ -69,6 +73,9 @@ class ModelState:
         for each in self._all_tensors:
             if isinstance(each, Parameter) and not (is_plain(each) or is_lazy(each)):
                 raise Refusal(f"one of its parameters is a {type(each).__name__} or is not dense")
+
+    def parameters(self) -> list[Tensor]:
+        return [each for each in self.tensors if isinstance(each, Parameter)]
 
     def buffers(self) -> list[Tensor]:
         """The tensors that a forward pass may write to."""
@@ -86,7 +93,7 @@ class ModelState:
         self._put(values)
         try:
             yield list(own.values())
-            is_changed = not all(map(is_, map(dict.get, self._owners, self._keys), values))
+            is_changed = not all(map(is_, self._current_values(), values))
             is_changed |= any(
                 _holds_tensors(value) and not _holds_tensors(before.get(key))
                 for each, before in zip(self._modules, attributes, strict=True)
@@ -94,8 +101,6 @@ class ModelState:
             )
             if is_changed:
                 raise Refusal("its forward pass stores a tensor in one of its modules")
-            if any(version(each) for each in own.values() if isinstance(each, Parameter)):
-                raise Refusal("its forward pass writes to a parameter")
         finally:
             self._put(self._values)
 

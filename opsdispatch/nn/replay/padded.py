@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from opsdispatch._compat.tensors import version
 from opsdispatch.nn.replay.batch import Batch, Layout, flatten
 from opsdispatch.nn.replay.model_state import ModelState
 from opsdispatch.nn.replay.refusal import Refusal
@@ -29,11 +28,9 @@ class Pass(NamedTuple):
 
 
 def run_on(model: ModelState, layout: Layout, tensors: list[Tensor]) -> Pass:
-    versions, outs = list(map(version, tensors)), list[Tensor]()
+    outs = list[Tensor]()
     with model.stand_ins() as own:
         structure = flatten(layout.call(model.module, tensors), outs)
-    if versions != list(map(version, tensors)):
-        raise Refusal("it writes to one of its arguments")
     return Pass(structure, outs, [*tensors, *own])
 
 
@@ -97,7 +94,8 @@ class PaddedBatch:
         edges: list[PaddedEdges | None] = [None] * len(tensors)
         for place, (kind, ends) in enumerate(zip(layout.edge_kinds(), self._ends, strict=True)):
             pairs = self._most_pairs[place] + self._spare_targets[place]
-            edges[kind] = PaddedEdges(self._masked[place], *[self.rooms[e] for e in ends], pairs)
+            sources, targets = (self.rooms[end] for end in ends)
+            edges[kind] = PaddedEdges(self._masked[place], sources, targets, pairs)
         with Padding(tensors, edges).active():
             return run_on(model, layout, tensors)
 

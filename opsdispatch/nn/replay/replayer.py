@@ -1,7 +1,7 @@
 """Decides at each call whether to learn from the batch, to capture the model, or to replay it."""
 
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -65,7 +65,7 @@ class Replayer:
         self._model: ModelState | None = None
         self._situations: dict[Hashable, _Situation] = {}
         self._recorders: dict[torch.device, cuda_graphs.Recorder] = {}
-        self._last_step: weakref.ref[Step] | None = None
+        self._last_step: Callable[[], Step | None] = _no_step
         self._calls = 0
 
     def replay(self, module: Module, args: Sequence[Any], kwargs: Any, stats: Stats) -> Any:
@@ -89,8 +89,7 @@ class Replayer:
         if situation.refusal:
             raise Refusal(situation.refusal)
         model.require_no_hooks()
-        step = self._last_step and self._last_step()
-        if step is not None and step.awaits_backward:
+        if (step := self._last_step()) is not None and step.awaits_backward:
             return EAGER
         try:
             capture = self._filled_capture(model, batch, situation, stats)
@@ -191,6 +190,10 @@ class Replayer:
         return is_idle
 
     def _end_last_step(self) -> None:
-        if step := self._last_step and self._last_step():
+        if (step := self._last_step()) is not None:
             step.end()
-        self._last_step = None
+        self._last_step = _no_step
+
+
+def _no_step() -> None:
+    """Stands for a dead reference."""

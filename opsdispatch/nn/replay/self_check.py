@@ -131,7 +131,8 @@ def _trial(
     layout = batch.layout
     if padded is not None:
         padded.fill(batch)
-    mode = (WithoutChance if padded is None else Guarded)(layout.device)
+    kept = {"one of its arguments": batch.tensors, "a parameter": model.parameters()}
+    mode = (WithoutChance if padded is None else Guarded)(layout.device, kept)
     with _undisturbed(model, batch) as saved, keeping_all_edges():
         with mode:
             run = (

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opsdispatch._compat.modes import DispatchMode
+from opsdispatch._compat.modes import DispatchMode, is_plain
 from opsdispatch.nn.replay.refusal import Refusal
 
 _ALONG_A_DIMENSION = {
@@ -24,11 +24,16 @@ def _name(operator: Any) -> str:
 
 
 class WithoutChance(DispatchMode):
-    """Drops nothing, and draws constants. The draws for a padded tensor would be other ones."""
+    """Drops nothing, and draws constants. The draws for a padded tensor would be other ones.
 
-    def __init__(self, device: torch.device) -> None:
+    It also stops what would outlast a trial: a write to one of the `kept` tensors, which go by what
+    they are called, and an index out of range, which would break the CUDA context.
+    """
+
+    def __init__(self, device: torch.device, kept: dict[str, list[Tensor]]) -> None:
         super().__init__()
         self.device = device
+        self._kept = {_memory(x): name for name, own in kept.items() for x in own if x.numel()}
 
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -36,6 +41,12 @@ class WithoutChance(DispatchMode):
         name, kwargs = _name(operator), kwargs or {}
         if name == "native_dropout_backward":
             return args[0].clone()
+        for written in _written(operator, args, kwargs):
+            if what := self._kept.get(_memory(written)):
+                raise Refusal(f"it writes to {what}")
+        for index, length in _indices(name, args):
+            if index.numel() and not -length <= int(index.min()) <= int(index.max()) < length:
+                raise Refusal(f"its index for {name} fits only a certain number of nodes or edges")
         out = self.run(name, operator, args, kwargs)
         if torch.Tag.nondeterministic_seeded not in operator.tags:
             return out
@@ -53,15 +64,15 @@ class WithoutChance(DispatchMode):
 
 
 class Guarded(WithoutChance):
-    """It also stops what a capture cannot take, before that could break the CUDA context."""
+    """It also stops what a capture cannot take, before one has begun."""
 
     def run(self, name: str, operator: Any, args: Any, kwargs: Any) -> Any:
         tensors = [each for each in args if isinstance(each, Tensor)]
         if any(each.device == self.device for each in tensors):
             if _reads_on_host(name, operator, args, kwargs):
                 raise Refusal(f"it reads a value on the host, or sizes a tensor by one ({name})")
-            for index, length in _indices(name, args):
-                self._require_within(name, index, length)
+            if any(x.dim() and x.device != self.device for x, _ in _indices(name, args)):
+                raise Refusal("it copies an index from the host to the device")
         out = operator(*args, **kwargs)
         # `torch.tensor(..., device=...)` shows only its last step.
         is_sent = name == "lift_fresh" and not out.is_cpu
@@ -71,11 +82,14 @@ class Guarded(WithoutChance):
             raise Refusal("it copies a tensor between the host and the device")
         return out
 
-    def _require_within(self, name: str, index: Tensor, length: int) -> None:
-        if index.device != self.device and index.dim():
-            raise Refusal("it copies an index from the host to the device")
-        if index.numel() and int(index.max()) >= length:
-            raise Refusal(f"it indexes a tensor that has no rows for spare nodes ({name})")
+
+def _memory(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+def _written(operator: Any, args: Any, kwargs: Any) -> list[Tensor]:
+    target = args[0] if operator.overloadpacket.__name__.endswith("_") else kwargs.get("out")
+    return [x for x in (target if isinstance(target, list | tuple) else [target]) if is_plain(x)]
 
 
 def _reads_on_host(name: str, operator: Any, args: Any, kwargs: Any) -> bool:

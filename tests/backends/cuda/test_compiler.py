@@ -16,6 +16,7 @@ from opsdispatch.backends.cuda.ops import (
     graphs,
     grouped,
     hopper,
+    padding,
     plans,
     scan,
     segment_matmul,
@@ -66,6 +67,7 @@ def other_variants():
         )
     yield from (convert.variant(*pair) for pair in itertools.pairwise(FLOAT_DTYPES))
     yield convert.variant(torch.bfloat16, torch.float64)
+    yield from map(padding.variant, padding.TABLE_SIZES)
     for place, dtype in enumerate(FLOAT_DTYPES):
         yield typed_sum.variant(dtype, place > 0, typed_sum.TABLE_SIZES[place % 2])
         yield convert.grouped_variant(
