@@ -1,6 +1,7 @@
 """Quicker ways to test, allocate and order tensors than the public ones."""
 
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -58,9 +59,20 @@ def extension_file() -> str:
     return str(_EXTENSION_FILE)
 
 
+_version = attrgetter("_version")
+
+
 def version(tensor: Tensor) -> int:
     """A number that changes with each write that autograd can see."""
     return tensor._version if _HAS_VERSION and not tensor.is_inference() else 0
+
+
+def versions(tensors: Sequence[Tensor]) -> list[int]:
+    """The `version` of each, in a fraction of the time."""
+    try:
+        return list(map(_version, tensors))
+    except (AttributeError, RuntimeError):  # one was made in inference mode
+        return list(map(version, tensors))
 
 
 def counts_writes(tensor: Tensor) -> bool:

@@ -102,13 +102,12 @@ class Prepared:
         layouts, operands = tuple([each[0] for each in parts]), shared.copy()
         for _, own in parts:
             operands += own
-        found: list[list[Tensor]]
         if not torch.is_grad_enabled():
-            found = self((*options, False, layouts), operands)
-            return found
+            results: list[list[Tensor]] = self((*options, False, layouts), operands)
+            return results
         keeps = any(getattr(each, "requires_grad", False) for each in operands[len(shared) :])
         with torch.no_grad():
-            found = self((*options, keeps, layouts), operands)
+            found: list[list[Tensor]] = self((*options, keeps, layouts), operands)
         for made, (layout, own) in zip(found, parts, strict=True):
             made[0] = self.adopt(made, (*options, True, (layout,)), shared + own)
         return found

@@ -1,6 +1,7 @@
 """`HANConv` by pairs: its attention across edge types skips the targets that have no edge."""
 
 from functools import partial
+from operator import index
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from opsdispatch.nn.fusion import reader, small, tuning
 from opsdispatch.nn.fusion.attention import Tensors
 from opsdispatch.nn.fusion.engine import Output, run_outputs
 from opsdispatch.nn.fusion.semantic import Semantic
-from opsdispatch.nn.fusion.term import LINEARS, Term, dtype_in_product, read_linear
+from opsdispatch.nn.fusion.term import LINEARS, Attends, Term, dtype_in_product, read_linear
 from opsdispatch.reference.attention import Form
 
 
@@ -85,35 +86,41 @@ class HANConv(pyg.HANConv):
             linears[key] = found = read_linear(projections, key, x)
             if isinstance(found, str):
                 return found.replace(f"its {key}", f"its proj[{key!r}]")
+            if not fast_path.is_plain_class(found[0]):
+                return f"its proj[{key!r}] is not a plain tensor"
             kinds.add((dtype_in_product(x), found[0].dtype, x.device, found[0].shape[0]))
-        dropout, terms = reader.dropout_of(self), {}
-        form = Form("additive", heads, slope=self.negative_slope, dropout=dropout)
+        form = Form("additive", heads, slope=self.negative_slope, dropout=reader.dropout_of(self))
         lin_src, lin_dst = child_of(self, "lin_src"), child_of(self, "lin_dst")
+        call, terms = None, {}
+        by_width: dict[int, Term | str] = {}
         for edge_type, edge_index in edge_index_dict.items():
             name, (source, _, target) = "__".join(edge_type), edge_type
             if name not in lin_src or source not in x_dict or target not in x_dict:
                 return f"it has no parameters or no features for {edge_type}"
-            call = reader.Reader(
-                self, pyg.HANConv, (x_dict[source], x_dict[target]), edge_index, None
-            )
-            weight, bias = linears[source]
+            ends, (weight, bias) = (x_dict[source], x_dict[target]), linears[source]
+            k = index(weight.shape[1])
+            # The checks of the conv, and of a width, need not be repeated for each edge type.
+            is_usual = type(edge_index) is Tensor and k in by_width
+            if call is None or not is_usual or fast_path.why_unplanned(edge_index, weight.device):
+                call = reader.Reader(self, pyg.HANConv, ends, edge_index, None)
+                fits = len(kinds) == 1 and weight.shape[0] == width // heads * heads
+                call.require(fits, "its projections do not match")
+                call.require_alike("proj", weight, weight.shape)
+                by_width[k] = call.term(form, weight, Tensors())
             vectors = entry_of(lin_src, name), entry_of(lin_dst, name)
-            call.require(
-                len(kinds) == 1 and weight.shape[0] == width // heads * heads,
-                "its projections do not match",
-            )
-            call.require_alike("proj", weight, weight.shape)
             for argument, each in zip(("lin_src", "lin_dst"), vectors, strict=True):
                 call.require_alike(argument, each, (1, heads, width // heads))
+            like = call.reason or by_width[k]
+            if isinstance(like, str):
+                return like
+            graph = *ends, ends[1].shape[0], fast_path.unwrapped(edge_index), None, False
+            dtypes = like.dtype, torch.promote_types(like.dtype, weight.dtype)
             query_weight, query_bias = linears[target]
             tensors = Tensors(query_weight, query_bias, None, None, bias, *vectors)
-            term = call.term(form, weight, tensors)
-            if isinstance(term, str):
-                return term
-            out_dtype = torch.promote_types(term.dtype, weight.dtype)
-            terms[edge_type] = (
-                term if out_dtype == term.dtype else term._replace(out_dtype=out_dtype)
+            terms[edge_type] = Term(
+                *graph, weight, None, None, *dtypes, attention=Attends(form, tensors, None)
             )
+        assert call is not None
         semantic = Semantic(k_lin.weight, k_lin.bias, self.q)
         shapes = (width, width), (width,), (1, width)
         for argument, each, shape in zip(("k_lin", "k_lin", "q"), semantic, shapes, strict=True):

@@ -36,11 +36,9 @@ def is_worth_it(kqv_lin: Any, xs: dict[str, Tensor], plan: GraphPlan, heads: int
 
 def _project_and_attend(backend: str, form: Form, x: Tensor, *given: Any) -> Tensor:
     (receiving, node_ptr, *weights), pairs = given[:8], SourcePairs.of(given[8:])
-    queries = product(receiving, *weights[:2], node_ptr, None, backend)
+    queries = product(receiving, *weights[::3], node_ptr, None, backend)
     rows = pairs.copy_sources(x, backend)
-    keys, values = (
-        product(rows, *weights[i : i + 2], pairs.type_ptr, None, backend) for i in (2, 4)
-    )
+    keys, values = (product(rows, *weights[i::3], pairs.type_ptr, None, backend) for i in (1, 2))
     return pairs.attend(form, Operands(queries, keys, values), False, backend)
 
 
@@ -78,16 +76,15 @@ def attend(
     by_node_type = torch.cat([weight, bias.unsqueeze(2)], 2)  # the bias is a further column
     # Unlike an index, a stack has a derivative that gives the same bits each time.
     own = dict(zip(xs, by_node_type.unbind(), strict=True))
-    for_keys, _, for_values = torch.stack([own[key] for key in sources]).chunk(3, 1)
-    matrices = [by_node_type.chunk(3, 1)[1]]
-    for projection, transform in zip((for_keys, for_values), transforms, strict=True):
-        matrices.append(
-            (transform.mT @ projection.unflatten(1, transform.shape[1:3])).flatten(1, 2)
-        )
-    given = [x, receiving, node_ptr]
-    for each in matrices:
-        weights, biases = autocast(each, cast).mT.split([x.shape[1], 1], 1)
-        given += weights, biases.squeeze(1)
+    projections = torch.stack([own[key] for key in sources]).unflatten(1, (3, form.heads, -1))
+    # One product serves the keys and the values, which lie on either side of the queries.
+    folded = (torch.stack(transforms, 1).mT @ projections[:, ::2]).flatten(2, 3)
+    # One copy lays all weights out as the products take them.
+    whole = torch.cat([by_node_type.chunk(3, 1)[1], *folded.unbind(1)])
+    weights, biases = autocast(whole, cast).mT.split([x.shape[1], 1], 1)
+    counts, given = [len(xs), len(sources), len(sources)], [x, receiving, node_ptr]
+    for each in weights.contiguous(), biases.squeeze(1).contiguous():
+        given += each.split(counts)
     given += source_pairs.operands(plan, False, receivers)
     out: Tensor = _attending((backend, form), given)
     return out

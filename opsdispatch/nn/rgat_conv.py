@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch_geometric.nn as pyg
 from torch import Tensor
-from torch.nn.functional import dropout, leaky_relu, pad
+from torch.nn.functional import dropout, leaky_relu, linear, pad
 
 from opsdispatch.core.arguments import autocast, autocast_dtype
 from opsdispatch.core.prepared import Prepared
@@ -141,8 +141,11 @@ class RGATConv(pyg.RGATConv):
 
     def _queries(self, x: Tensor, weight: Tensor, plan: GraphPlan, backend: str) -> Tensor:
         """Each sorted edge's `x_i @ W_r @ q`, which depends on its relation and its target."""
-        folded = weight @ self.q.unflatten(0, (weight.shape[1], -1))
-        table = folded.flatten(1, 2).permute(2, 0, 1).flatten(0, 1).to(x.dtype)
+        if self.num_bases is not None or self.num_blocks is None:  # this order needs no copy
+            folded = linear(self.q.t(), weight.flatten(0, 2))
+        else:
+            folded = (weight @ self.q.unflatten(0, (weight.shape[1], -1))).permute(3, 0, 1, 2)
+        table = folded.reshape(-1, self.in_channels).to(x.dtype)
         pattern = plan.view(("heads", self.heads), lambda: _edges_by_head(plan, self.heads))
         if torch.is_grad_enabled():  # PyG does not keep x, so its callers may write to it
             x = x.clone()

@@ -95,8 +95,8 @@ class PadCase(Case):
             whole = torch.cat([x, rest.repeat(len(out) // len(rest) + 1, 1)])
             require_equal(f"outs[{g}]", out, whole[: len(out)])
         counts, marks = list[int](), list[int]()
-        for t, (graph, given) in enumerate(zip(self.graphs, graphs, strict=True)):
-            padded, masked, ends = cast(tuple[Tensor, Tensor, Tensor], given[:3])
+        for t, (graph, copy) in enumerate(zip(self.graphs, graphs, strict=True)):
+            padded, masked, ends = cast(tuple[Tensor, Tensor, Tensor], copy[:3])
             expected = graph.expected(ends)
             require_equal(f"padded[{t}]", padded, expected[0].to(device))
             require_equal(f"masked[{t}]", masked, expected[1].to(device))

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from opsdispatch._compat.autograd import Function
 from opsdispatch._compat.modes import backward_pass_id, is_plain, keeps_autograd_graph
-from opsdispatch._compat.tensors import version
+from opsdispatch._compat.tensors import versions
+from opsdispatch.core.prepared import picker
 from opsdispatch.nn.replay.batch import Batch
 from opsdispatch.nn.replay.capture import Capture
 
@@ -22,7 +23,7 @@ class Step:
 
     def __init__(self, capture: Capture, counts: list[int]) -> None:
         self._capture: Capture | None = capture
-        self._counts, self._versions = counts, list(map(version, capture.model.tensors))
+        self._counts, self._versions = counts, versions(capture.model.tensors)
         self._noted: dict[int, Tensor] = {}
         self._found: dict[int, Tensor] = {}
         self._pass_id: int | None = None
@@ -33,7 +34,7 @@ class Step:
         leaves, reaches = [*batch.tensors, *self._capture.model.tensors], self._capture.reaches
         for place, reach in enumerate(reaches):
             if reach:
-                outs[place] = _Lower.apply(self, reach, [outs[place]], *[leaves[p] for p in reach])
+                outs[place] = _Lower.apply(self, reach, [outs[place]], *picker(reach)(leaves))
         return [_Upper.apply(self, p, out) if reaches[p] else out for p, out in enumerate(outs)]
 
     def end(self) -> None:
@@ -66,7 +67,7 @@ class Step:
                 "graphed: a replay has no second or batched derivatives; call its .module for them"
             )
         tensors, first = capture.model.tensors, len(capture.padded.tensors)
-        if (now := list(map(version, tensors))) != self._versions:
+        if (now := versions(tensors)) != self._versions:
             reached = {place - first for output in grads for place in capture.reaches[output]}
             if any(now[place] != self._versions[place] for place in reached if place >= 0):
                 raise RuntimeError(
