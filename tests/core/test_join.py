@@ -9,7 +9,7 @@ import torch
 
 from opsdispatch import hookimpl, reference
 from opsdispatch.core import program
-from opsdispatch.core.prepared import Prepared
+from opsdispatch.core.prepared import Prepared, _variants
 from opsdispatch.core.recording import launch, on_tensors
 from opsdispatch.core.sizes import NotRecordable
 from opsdispatch.dispatch import registry, select
@@ -126,3 +126,17 @@ def test_what_join_branches_on_becomes_a_guard(mock):
     for start in 0, 4, 1, 2, 0:
         assert prepared((), [values[start : start + 2]]).tolist() == [start + 3, start + 4]
     assert seen == [[True, True], [True, False]]
+
+
+def test_scratch_of_one_call_shares_an_allocation_without_overlapping(mock):
+    def chain(x):
+        for _ in range(4):
+            x = add_one(x)
+        return x
+
+    prepared = Prepared("chain", chain)
+    for count in 130, 131, 200:
+        x = torch.arange(float(count))
+        assert torch.equal(prepared((), [x]), x + 4)
+    ((variant,),) = _variants.values()
+    assert variant.program.source.count("= allocate0(") == 2  # the scratch and the result

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch_geometric.nn as pyg
 from torch.testing import assert_close
+from torch_geometric.utils import to_torch_csr_tensor
 
 import opsdispatch
 from opsdispatch import explain, use_backend
@@ -45,6 +46,17 @@ def test_han_with_missing_and_empty_types(sums, device):
     assert_close(*results)
     assert list(results[0][0]) == list(results[1][0]) and results[0][0]["a"] is None
     assert explain(ours, xs, edges).layers[0].fused
+
+
+@pytest.mark.parametrize("place", [0, -1])
+def test_han_checks_the_edges_of_every_type(sums, place):
+    stock, (xs, edges) = han(sums), sums.batch()
+    key = list(edges)[place]
+    sizes = len(xs[key[2]]), len(xs[key[0]])
+    edges[key] = to_torch_csr_tensor(edges[key].flip(0), size=sizes)
+    ours = sums.converted(stock)
+    assert "edges are not a dense" in explain(ours, xs, edges).layers[0].reason
+    assert_close(ours(xs, edges), stock(xs, edges))
 
 
 def test_han_with_a_hook_on_k_lin_runs_pygs_code(sums):

@@ -51,6 +51,17 @@ def test_queries_as_wide_as_all_heads_sources_are_not_kept(sums, device, force, 
     sums.check(ours, stock, (xs, index))
 
 
+def test_gats_scores_are_made_again_where_that_is_cheap(sums, device, monkeypatch):
+    stock, (xs, index), kept = disturbed(CONVS["gat"]()).double().to(device), graph(device), {}
+    for most in 0, 1 << 30:
+        monkeypatch.setattr(tuning, "MOST_REPEATED_BYTES", {"cpu": most, "gpu": most})
+        ours, own = sums.converted(stock), kept.setdefault(most, [])
+        with torch.autograd.graph.saved_tensors_hooks(own.append, lambda x: x):
+            ours(xs, index)
+        sums.check(ours, stock, (xs, index))
+    assert len(kept[1 << 30]) == len(kept[0]) - 2  # the sources' and the targets'
+
+
 def test_terms_of_one_layout_may_differ_in_width(sums, device, force):
     force((True, False, False))
     for widths in {"a": 8, "b": 8, "c": 8}, {"a": 3, "b": 5, "c": 6}:
