@@ -14,21 +14,31 @@ def peak_bytes(call: Callable[[], object], device: torch.device) -> int:
 
 
 def peak_reserved_bytes(call: Callable[[], object], device: torch.device) -> int:
-    """On a GPU. It counts what the allocator keeps for later too, such as a CUDA graph's pool."""
-    gc.collect()
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats(device)
-    before = torch.cuda.memory_reserved(device)
-    call()
+    """On a GPU. It counts what the allocator keeps for later too, such as a CUDA graph's pool.
+
+    The call gets a stream of its own, so it cannot use the gaps between earlier tensors.
+    """
+    torch.cuda.synchronize(device)
+    with torch.cuda.stream(torch.cuda.Stream(device)):
+        gc.collect()
+        _take_workspaces(device)
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_reserved(device)
+        call()
+    torch.cuda.synchronize(device)
     return torch.cuda.max_memory_reserved(device) - before
 
 
-def _on_gpu(call: Callable[[], object], device: torch.device) -> int:
-    # cuBLAS takes its workspaces from the allocator, and the first caller should not pay for them.
-    # Autograd's thread has workspaces of its own.
+def _take_workspaces(device: torch.device) -> None:
+    """cuBLAS takes one for each thread and stream, and the first caller should not pay for them."""
     with torch.enable_grad():
         square = torch.ones(64, 64, device=device, requires_grad=True)
         torch.addmm(square[0], square, square @ square).sum().backward()
+
+
+def _on_gpu(call: Callable[[], object], device: torch.device) -> int:
+    _take_workspaces(device)
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_allocated(device)
     call()

@@ -102,11 +102,12 @@ def _start_afresh(
     _take(len(later), model, later)
     replayed = model.stats.replayed - before
     if device.type == "cuda":
-        ours, eager = (
+        ours, accelerated, theirs = (
             peak_reserved_bytes(partial(_take, len(batches), _made(row, stock), batches), device)
-            for row in (BOTH, ACCELERATED)
+            for row in (BOTH, ACCELERATED, STOCK)
         )
-        ratios = beside_stock.quotients({"reserved memory": (ours, eager)})
+        pairs = {"reserved/accelerated": (ours, accelerated), "reserved/stock": (ours, theirs)}
+        ratios = beside_stock.quotients(pairs)
     return ratios, (
         f"the first {FIRST_STEPS} steps take {seconds:.2f} s with their captures, "
         f"and {replayed} of the next {len(later)} are replayed"

@@ -27,7 +27,7 @@ class Output(NamedTuple):
     terms: Sequence[Term]
     scale: float
     semantic: Semantic | None = None
-    """With it, the terms are activated and weighed as HAN's are."""
+    """With it, the terms are activated and weighed as HAN's are. A layer has only one."""
 
 
 def kind_of(term: Term) -> tuple[Any, ...]:

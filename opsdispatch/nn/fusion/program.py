@@ -131,11 +131,18 @@ def _convolve(
 
 def _weigh(layer: _Layer, messages: list[Tensor], keeps: bool) -> dict[int, list[Tensor]]:
     """Replaces the semantic outputs' messages. Gives their weights, then what else they keep."""
-    further = {}
-    for output, parameters in layer.semantic.items():
-        places = [place for place, term in enumerate(layer.terms) if term.output == output]
-        own = [messages[place] for place in places]
-        weights, *weighed = semantic.weigh(layer.targets[output], parameters, own)
+    if not layer.semantic:
+        return {}
+    members = {
+        output: [place for place, term in enumerate(layer.terms) if term.output == output]
+        for output in layer.semantic
+    }
+    groups = [[messages[place] for place in places] for places in members.values()]
+    nodes, further = [layer.targets[output] for output in members], {}
+    found = semantic.weigh(nodes, next(iter(layer.semantic.values())), groups)
+    for (output, places), own, (weights, *weighed) in zip(
+        members.items(), groups, found, strict=True
+    ):
         further[output] = [weights, *own] if keeps else [weights]
         for place, message in zip(places, weighed, strict=True):
             messages[place] = message

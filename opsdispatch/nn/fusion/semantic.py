@@ -1,4 +1,4 @@
-"""HAN's attention across the edge types of one target type, which it calls semantic.
+"""HAN's attention across the edge types of each target type, which it calls semantic.
 
 A type's score is a mean over all the nodes, of which those without a pair count as rows of zeros.
 The softmax ignores what all types share, so each pair counts by how it differs from such a row.
@@ -28,16 +28,25 @@ class Semantic(NamedTuple):
     q: Tensor
 
 
-def weigh(nodes: int, parameters: Semantic, messages: Sequence[Any]) -> list[Tensor]:
-    """The types' weights in `sum_dtype`, then each type's activated messages times its weight."""
-    args: tuple[Any, ...] = nodes, *parameters, *messages
-    like = messages[0]
+def weigh(
+    nodes: Sequence[int], parameters: Semantic, groups: Sequence[Sequence[Any]]
+) -> list[list[Tensor]]:
+    """For each target type, its edge types' weights in `sum_dtype`, then their weighed messages.
+
+    The messages are activated first. Only a call for one target type may need gradients.
+    """
+    like = groups[0][0]
     if type(like) is not Buffer:
-        return _weigh(*args)
-    weights = like.new_empty(len(messages), dtype=sum_dtype(like.dtype))
-    outs: list[Any] = [weights, *[each.new_empty(each.shape) for each in messages]]
-    like.recording.compute(outs, _weigh, *args)
-    like.recording.note(_Derivatives(), (*args, weights), outs, takes_list=True)
+        return _weigh(nodes, parameters, groups)
+    wide = sum_dtype(like.dtype)
+    outs: list[Any] = [
+        [like.new_empty(len(own), dtype=wide), *[each.new_empty(each.shape) for each in own]]
+        for own in groups
+    ]
+    like.recording.compute(outs, _weigh, list(nodes), list(parameters), list(map(list, groups)))
+    assert len(groups) == 1 or not like.recording.is_taping
+    args = nodes[0], *parameters, *groups[0], outs[0][0]
+    like.recording.note(_Derivatives(), args, outs[0], takes_list=True)
     return outs
 
 
@@ -48,18 +57,31 @@ def _activated(weight: Tensor, bias: Tensor, messages: Sequence[Tensor]) -> tupl
     return rows, torch.nn.functional.linear(rows, widened(weight), widened(bias)).tanh_()
 
 
-def _weigh(nodes: int, weight: Tensor, bias: Tensor, q: Tensor, *messages: Tensor) -> list[Tensor]:
-    counts = [*[each.shape[0] for each in messages], 1]
+def _weigh(
+    nodes: Sequence[int], parameters: Sequence[Tensor], groups: Sequence[Sequence[Tensor]]
+) -> list[list[Tensor]]:
+    (weight, bias, q), messages = parameters, [each for own in groups for each in own]
+    counts, dtype = [*[each.shape[0] for each in messages], 1], messages[0].dtype
     rows, hidden = _activated(weight, bias, messages)
     scores = (hidden * widened(q)).sum(1)
     totals = [each.sum() for each in (scores - scores[-1]).split_with_sizes(counts)[:-1]]
-    weights = (torch.stack(totals) / nodes).softmax(0)
-    parts = zip(rows.split_with_sizes(counts), weights.unbind(), strict=False)
-    return [weights, *[(part * share).to(messages[0].dtype) for part, share in parts]]
+    by_target = torch.stack(totals).split_with_sizes([len(own) for own in groups])
+    parts, outs = rows.split_with_sizes(counts), []
+    for count, own in zip(nodes, by_target, strict=True):
+        weights = (own / count).softmax(0)
+        weighed = [part * share for part, share in zip(parts, weights.unbind(), strict=False)]
+        outs.append([weights, *[_cast(each, dtype) for each in weighed]])
+        parts = parts[len(weighed) :]
+    return outs
+
+
+def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Even a `to` that does nothing takes the host a while."""
+    return x if x.dtype == dtype else x.to(dtype)
 
 
 def _gradients(has_grads: Sequence[bool], nodes: int, *given: Tensor) -> list[Tensor]:
-    """Those of the parameters and the messages, from `weigh`'s arguments and then its results'."""
+    """Those of the parameters and the messages, from `_Derivatives`'s arguments and gradients."""
     rest, types = iter(given), len(has_grads) - 1
     (weight, bias, q), messages = ([next(rest) for _ in range(n)] for n in (3, types))
     weights = next(rest)
@@ -84,11 +106,11 @@ def _gradients(has_grads: Sequence[bool], nodes: int, *given: Tensor) -> list[Te
         for d_row, d_out, share, part in zip(d_rows, d_outs, weights.unbind(), parts, strict=False)
     ]
     found = d_inner.t() @ rows, d_inner.sum(0), d_q, *d_messages
-    return [d.to(x.dtype) for d, x in zip(found, (weight, bias, q, *messages), strict=True)]
+    return [_cast(d, x.dtype) for d, x in zip(found, (weight, bias, q, *messages), strict=True)]
 
 
 class _Derivatives:
-    """The arguments are `_weigh`'s, and then the weights that it gave."""
+    """The arguments are the number of nodes, the parameters, the messages and their weights."""
 
     is_recordable = True
 

@@ -9,8 +9,9 @@ from opsdispatch.nn.replay.batch import Batch
 
 LEARNING_BATCHES = 8
 
-_DEVIATIONS = 5
-_FIRST_MARGIN, _LAST_MARGIN = 0.02, 0.5  # over the largest size. It doubles at each growth.
+_DEVIATIONS = 6
+_LEAST_SHARE = 0.75  # of the median. A smaller size is taken for an epoch's last batch.
+_FIRST_MARGIN, _LAST_MARGIN = 0.04, 0.5  # over the largest size. It doubles at each growth.
 _REMEMBERED = 128
 _CLOSE_OVERFLOWS = 50  # two within so many batches are too frequent
 
@@ -43,9 +44,9 @@ class Capacity:
         return [self._bound(sizes) for sizes in zip(*self._seen, strict=True)]
 
     def _bound(self, sizes: Sequence[int]) -> int:
-        """Only the larger half gives the spread, since an epoch's last batch may be tiny."""
         middle, largest = statistics.median(sizes), max(sizes)
-        variance = statistics.fmean((size - middle) ** 2 for size in sizes if size >= middle)
+        usual = [size for size in sizes if size >= _LEAST_SHARE * middle]
+        variance = statistics.fmean((size - middle) ** 2 for size in usual)
         likely = middle + _DEVIATIONS * math.sqrt(variance)
         chance = _DEVIATIONS * math.sqrt(largest + 1)  # few batches may hide a count's variance
         bound = max(min(likely, (1 + _LAST_MARGIN) * largest), (1 + self._margin) * largest)

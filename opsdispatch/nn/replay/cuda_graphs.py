@@ -58,10 +58,14 @@ class Recorder:
         finally:
             current.wait_stream(self._stream)
 
+    def free_cache(self) -> None:
+        """Cached memory serves only the stream that freed it, and never a graph's pool."""
+        torch.cuda.empty_cache()
+
     def record(self, function: Callable[[], Any]) -> Recording:
         graph, others = torch.cuda.CUDAGraph(), list(self._living)
         pool = others[0].graph.pool() if others else torch.cuda.graph_pool_handle()
-        torch.cuda.empty_cache()  # the pool cannot take cached memory, nor can a capture free it
+        self.free_cache()  # which cannot be done during the capture
         with _without_collection(), self.aside():
             # A loader's threads may go on using the GPU.
             graph.capture_begin(pool, capture_error_mode="thread_local")

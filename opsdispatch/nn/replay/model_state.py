@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Hashable, Iterator
-from operator import attrgetter, is_, methodcaller
+from operator import attrgetter, is_
 from typing import Any
 
 from torch import Tensor
@@ -12,9 +12,9 @@ from torch_geometric.nn import MessagePassing
 
 from opsdispatch._compat import layers
 from opsdispatch._compat.modes import is_plain
+from opsdispatch._compat.tensors import tensor_guard
 from opsdispatch.nn.replay.refusal import Refusal
 
-_PLACEMENT = methodcaller("data_ptr"), methodcaller("stride"), attrgetter("shape", "dtype")
 _training, _requires_grad = attrgetter("training"), attrgetter("requires_grad")
 
 
@@ -41,7 +41,9 @@ class ModelState:
         self._all_tensors = [each for each in self._values if isinstance(each, Tensor)]
         self.tensors = list({id(x): x for x in self._all_tensors if _is_ready(x)}.values())
         """Its parameters, buffers and other tensors, each once."""
-        self._form = self._current_form()
+        self._form, self._layouts = self._current_form(), self._current_layouts()
+        sizes, strides = ([own[kind] for own in self._layouts] for kind in range(2))
+        self._guard = tensor_guard(self.tensors, sizes, strides)
         # A lazy module that has never been called keeps the hook that would set it up.
         called = [m for m in self._modules if not any(map(is_lazy, m.parameters(recurse=False)))]
         self._hooks = layers.hook_tables(called)
@@ -51,12 +53,17 @@ class ModelState:
 
     def _current_form(self) -> list[Any]:
         kinds: Any = map(type, self._modules), map(type, self._all_tensors), map(len, self._tables)
-        return [*map(list, kinds), *[list(map(read, self.tensors)) for read in _PLACEMENT]]
+        return [*map(list, kinds), list(map(Tensor.data_ptr, self.tensors))]
+
+    def _current_layouts(self) -> list[Any]:
+        return [(list(x.shape), list(x.stride()), x.dtype) for x in self.tensors]
 
     def is_current(self) -> bool:
+        """The guard is the quicker test, but also fails in another mode or for a frozen tensor."""
         return (
             all(map(is_, self._current_values(), self._values))
             and self._current_form() == self._form
+            and (self._guard(*self.tensors) or self._current_layouts() == self._layouts)
         )
 
     def switches(self) -> Hashable:

@@ -28,6 +28,7 @@ from opsdispatch.nn.replay.watcher import Guarded, WithoutChance
 from opsdispatch.plans import bounds
 
 _TINY_NODES, _TINY_EDGES = 48, 128
+_COMPARED_AT_ONCE = 2**18
 # Of outputs and of gradients, by the bytes of the coarsest numbers. Rounding may flip a ReLU.
 _TOLERANCES = {8: (1e-8, 1e-6), 4: (5e-4, 0.05), 2: (0.05, 0.3)}
 # A forward pass of over so many seconds may be the GPU's work alone, which padding only adds to.
@@ -58,6 +59,7 @@ def checked_capture(
         expected = _trial(model, batch)
         with _undisturbed(model, batch):
             eager_time = recorder.seconds(lambda: run_on(model, batch.layout, _new_tensors(batch)))
+        recorder.free_cache()  # the padded tensors are larger than any that it has held
         padded = PaddedBatch(batch.layout, sizes)
         _compare(_trial(model, batch, padded), expected)
         del expected
@@ -68,6 +70,7 @@ def checked_capture(
         capture = _capture(model, batch, padded, recorder)
         with _undisturbed(model, batch):
             time = recorder.seconds(lambda: (padded.fill(batch), capture.replay(batch.counts)))
+        recorder.free_cache()
         if time > max(_LONG_PASS, _LEAST_GAIN * eager_time):
             raise Refusal("its time is the GPU's own work, so a replay would be no faster")
     return capture
@@ -173,6 +176,7 @@ def _gradients(run: Pass, outs: list[Tensor], mode: WithoutChance) -> list[Tenso
 def _capture(model: ModelState, batch: Batch, padded: PaddedBatch, recorder: Recorder) -> Capture:
     """The replay has NaN for padding, and the same seed as the run that warms up for it."""
     padded.fill(batch)
+    recorder.free_cache()
     with _undisturbed(model, batch), recorder.aside():
         expected = [out.detach() for out in _own_rows(padded, padded.run(model).outs, batch)]
     with _undisturbed(model, batch):
@@ -180,7 +184,8 @@ def _capture(model: ModelState, batch: Batch, padded: PaddedBatch, recorder: Rec
         for each, slot in zip(padded.tensors, batch.layout.slots, strict=True):
             if each.is_floating_point():
                 each[batch.counts[slot.kind] :] = math.nan
-        found = capture.replay(batch.counts)
+        capture.forward.replay()
+        found = [out.detach() for out in _own_rows(padded, capture.forward.result.outs, batch)]
     if not _are_close(found, expected, _tolerances(expected)[0]):
         raise Refusal(
             "a replay on other padding changes its results: it mixes the rows of a type, or "
@@ -221,13 +226,19 @@ def _are_close(
 
 
 def _norms(found: Tensor, expected: Tensor) -> tuple[float, float]:
-    """Of the difference and of what is expected. What is not finite must be so in both."""
+    """Of the difference and of what is expected. It goes by pieces, to take little memory."""
+    pieces = zip(*[x.flatten().split(_COMPARED_AT_ONCE) for x in (found, expected)], strict=True)
+    error, size = torch.stack([_own_norms(*each) for each in pieces]).norm(dim=0).tolist()
+    return error, size
+
+
+def _own_norms(found: Tensor, expected: Tensor) -> Tensor:
+    """What is not finite must be so in both."""
     wide = torch.promote_types(expected.dtype, torch.float32)
     found, expected = found.to(wide), expected.to(wide)
     is_same = (found == expected) | (found.isnan() & expected.isnan())
     error = (found - expected).masked_fill_(is_same, 0).norm()
-    error, size = torch.stack([error, expected.nan_to_num(0, 0, 0).norm()]).tolist()
-    return error, size
+    return torch.stack([error, expected.nan_to_num(0, 0, 0).norm()])
 
 
 @contextlib.contextmanager

@@ -31,5 +31,8 @@ class Rerunner:
     def await_last_call(self):
         pass
 
+    def free_cache(self):
+        pass
+
     def seconds(self, function):
         return 0

@@ -19,8 +19,8 @@ def test_nearly_all_later_batches_fit_in_little_more_room(spread):
         sizes = [round(generator.gauss(1, spread) * 50_000) for _ in range(108)]
         (bound,) = learned(sizes[:LEARNING_BATCHES]).bounds()
         misfits += sum(size > bound for size in sizes[LEARNING_BATCHES:])
-        assert bound <= 50_000 * (1.03 + 10 * spread)
-    assert misfits < 200  # of 10,000
+        assert bound <= 50_000 * (1.05 + 10 * spread)
+    assert misfits < 50  # of 10,000
 
 
 def test_an_epochs_last_batch_adds_no_room():
