@@ -14,6 +14,7 @@ from tests.nn.replay.stand_in import Rerunner
 def measure(any_device, monkeypatch):
     if any_device.type == "cpu":
         monkeypatch.setattr(cuda_graphs, "Recorder", Rerunner)
+    monkeypatch.setattr(cuda_graphs.Recorder, "seconds", lambda *_: 0)  # even on a busy GPU
     monkeypatch.setattr(graphed, "BATCHES", 24)
     settings = Settings(any_device, budget=0.001, scale=0.01)
     return lambda: graphed.measure("mag-sage", 16, FLOAT32, settings)

@@ -33,6 +33,7 @@ _COMPARED_AT_ONCE = 2**18
 _TOLERANCES = {8: (1e-8, 1e-6), 4: (5e-4, 0.05), 2: (0.05, 0.3)}
 # A forward pass of over so many seconds may be the GPU's work alone, which padding only adds to.
 _LONG_PASS, _LEAST_GAIN = 2e-3, 0.9
+_SLOW_TIMINGS = 3  # in a row, since another process may have had the GPU for a moment
 
 _BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 _CHANGES = "padding changes its {}: it mixes the rows of a type, or reads a size"
@@ -68,10 +69,16 @@ def checked_capture(
         tensors = [(tiny if p in edges else batch).tensors[p] for p in range(len(batch.tensors))]
         _compare(_trial(model, tiny._replace(tensors=tensors), padded), expected_of_tiny)
         capture = _capture(model, batch, padded, recorder)
+
+        def replay() -> None:
+            padded.fill(batch)
+            capture.replay(batch.counts)
+
+        limit = max(_LONG_PASS, _LEAST_GAIN * eager_time)
         with _undisturbed(model, batch):
-            time = recorder.seconds(lambda: (padded.fill(batch), capture.replay(batch.counts)))
+            is_slow = all(recorder.seconds(replay) > limit for _ in range(_SLOW_TIMINGS))
         recorder.free_cache()
-        if time > max(_LONG_PASS, _LEAST_GAIN * eager_time):
+        if is_slow:
             raise Refusal("its time is the GPU's own work, so a replay would be no faster")
     return capture
 

@@ -104,7 +104,8 @@ def attention(dtype):
         "pad_batch": "",
     }
     for op, starts in chosen.items():
-        target = next(each for each in targets("cuda", op) if each.dtype == dtype)
+        own = torch.float32 if op == "pad_batch" else dtype  # it has no cases in float64
+        target = next(each for each in targets("cuda", op) if each.dtype == own)
         for case in cases(op):
             if case.name.startswith(starts):
                 result = run_case(target, case)

@@ -11,6 +11,7 @@ def device(any_device, monkeypatch):
     """Each device. On the CPU, a stand-in takes the place of CUDA graphs."""
     if any_device.type == "cpu":
         monkeypatch.setattr(cuda_graphs, "Recorder", Rerunner)
+    monkeypatch.setattr(cuda_graphs.Recorder, "seconds", lambda *_: 0)  # even on a busy GPU
     # A named backend fuses even these small graphs.
     monkeypatch.setenv("OPSDISPATCH_BACKEND", f"{any_device.type},reference")
     return any_device
