@@ -76,10 +76,11 @@ def test_chunks_of_any_head_size_fit_the_least_shared_memory():
     [
         (1, 256, True),
         (4, 256, False),
-        (16, 16, True),
-        (32, 16, False),
-        (200, 1, True),
-        (210, 1, False),
+        (4, 16, True),
+        (16, 16, False),
+        (100, 4, False),
+        (16, 1, True),
+        (128, 1, False),
     ],
 )
 def test_only_single_tokens_and_tiny_calls_go_token_by_token(length, segments, is_doubted):
