@@ -106,8 +106,9 @@ def _start_afresh(
             peak_reserved_bytes(partial(_take, len(batches), _made(row, stock), batches), device)
             for row in (BOTH, ACCELERATED, STOCK)
         )
-        pairs = {"reserved/accelerated": (ours, accelerated), "reserved/stock": (ours, theirs)}
-        ratios = beside_stock.quotients(pairs)
+        ratios = beside_stock.quotients(
+            {"reserved/accelerated": (ours, accelerated), "reserved/stock": (ours, theirs)}
+        )
     return ratios, (
         f"the first {FIRST_STEPS} steps take {seconds:.2f} s with their captures, "
         f"and {replayed} of the next {len(later)} are replayed"
