@@ -209,7 +209,7 @@ import enum
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import pluggy
 import torch
@@ -227,6 +227,7 @@ __all__ = [
     "DiskCache",
     "Fault",
     "Kernel",
+    "Offload",
     "Problem",
     "Run",
     "Unavailable",
@@ -304,7 +305,8 @@ class Device:
     name: str
     index: int = 0
     features: Collection[str] = ()
-    """What kernels may ask for. `auto` never picks a device that has `software`."""
+    """What kernels may ask for. `auto` never picks a device that has `software`. One that has
+    `flushes_subnormals` may take float32's subnormal numbers for zeros in `convert`."""
     torch_device: torch.device | None = None
     """Set when it takes only tensors that live there, as each GPU of several does."""
 
@@ -380,10 +382,55 @@ class Kernel:
     to call it with, and that workspace. The numbers may be such stand-ins. If it returns None, the
     core calls the kernels one by one.
     """
+    resident: bool = False
+    """It works on copies in the device's own memory, and only `Offload.record` calls its `run`."""
 
     def __post_init__(self) -> None:
         if (self.run is None) == (self.build is None):
             raise TypeError(f"kernel '{self.name}' for {self.op} needs either run or build")
+
+
+class Offload(Protocol):
+    """Runs whole layers for host tensors, on a device with memory of its own.
+
+    The core decides what crosses the bus. A *copy* is any object that stands for a tensor's bytes
+    on the device, and frees them when it dies. Each method returns once its work is done. If one
+    raises `torch.OutOfMemoryError`, the core runs the layer on kernels that are not `resident`.
+    """
+
+    def record(
+        self,
+        calls: Sequence[tuple[Run, tuple[Any, ...]]],
+        inputs: Sequence[Any],
+        results: Sequence[Sequence[Any]],
+    ) -> tuple[Any, Sequence[Any]]:
+        """Returns a program for consecutive `resident` kernels, and the numbers that it needs.
+
+        The calls and the numbers are as for `Kernel.join`. Each stand-in lies `.byte_offset` into
+        its `.base`, and has no address. A base is one of `inputs`, one of `results`, or scratch.
+        The results come in groups, each of which is freed at about one time.
+        """
+
+    def is_worth_it(
+        self, programs: Sequence[tuple[Any, Sequence[int]]], up: int, down: int, trains: bool
+    ) -> bool:
+        """Whether the programs, with their numbers, beat the CPU. Only `auto` asks.
+
+        `up` and `down` are the bytes that would cross the bus. If it `trains`, a backward pass may
+        follow, which will run wherever this call does.
+        """
+
+    def run(self, program: Any, numbers: Sequence[int], inputs: Sequence[Any]) -> Sequence[Any]:
+        """Takes a copy for each input, and gives one for each result, group after group."""
+
+    def upload(self, tensors: Sequence[torch.Tensor]) -> Sequence[Any]:
+        """A copy of the `.nbytes` bytes at each `.data_ptr()`. They are freed at about one time."""
+
+    def download(self, copies: Sequence[Any], tensors: Sequence[torch.Tensor]) -> None:
+        """Writes each copy to its tensor's memory, without autograd's noticing."""
+
+    def holds(self, copy: Any) -> bool:
+        """False once the copy is gone, as after the loss of the device."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -397,6 +444,8 @@ class Backend:
     kernels: Sequence[Kernel]
     device_types: Collection[str] | None = None
     """The types of torch device whose tensors it takes; None for all. Others do not probe it."""
+    offload: Callable[[Device], Offload] | None = None
+    """For a backend with `resident` kernels. It should not open the device yet."""
 
 
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:

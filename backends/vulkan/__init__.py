@@ -5,6 +5,8 @@ from functools import partial
 
 import torch
 
+from opsdispatch.backends.vulkan import layer
+from opsdispatch.backends.vulkan.layer.offload import Offload
 from opsdispatch.backends.vulkan.ops import (
     cost,
     delta_kernels,
@@ -75,6 +77,7 @@ def opsdispatch_backends() -> list[Backend]:
             api_version=API_VERSION,
             device_types=["cpu"],
             probe=list_devices,
-            kernels=[*kernels, *scan.KERNELS, *delta_kernels.KERNELS],
+            kernels=[*kernels, *scan.KERNELS, *delta_kernels.KERNELS, *layer.KERNELS],
+            offload=Offload,
         )
     ]

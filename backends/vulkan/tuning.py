@@ -31,6 +31,22 @@ STATES_PER_BATCH = 4  # a batch is at least so large, so that there is room for 
 OUTER_SPLIT_ROWS = 2048  # fewer cost more in partials; more leave a large GPU partly idle
 SUMMED_ROWS = 64  # in a split of a plain sum, which one invocation walks
 
+# Whole layers; see layer/.
+STAGED_BYTES = 8 << 20  # of one transfer
+SPLIT_POSITIONS = 128  # a row of a sparse matrix with over twice as many is always split
+LEAST_OUTER_ROWS = 512  # in a piece of an outer product
+MOST_OUTER_PIECES = 256  # of a segment, since one invocation adds up their partials
+MOST_COLUMN_PIECES = 1024  # likewise for the sums of its columns
+ATTENTION_LEAST_LANES = 4  # a head has this many before a lane takes a second vector
+ATTENTION_SLOTS = 2  # and a lane this many vectors before the head takes more lanes
+
+# Whether a layer is worth its transfers; see layer/rates.py.
+CALIBRATION_NODES = 1 << 16  # their rows must outgrow the CPU's caches
+SLOW_CPU_COSTS = 5e-11, 5e-10, 1e-9, 2e-10  # with these, it must take the time below
+LEAST_LAYER_SECONDS = 10e-3  # to be worth measuring the real ones
+TRAINING_WORK = 2.5  # both passes, over the forward pass
+SECONDS_PER_TENSOR = 5e-6  # that the host takes for each tensor or dispatch of a program
+
 # The scans; see ops/scan_tiling.py.
 SCAN_THREADS = PLAIN_THREADS
 SCAN_ITEMS = {torch.float32: 17, torch.int64: 9}

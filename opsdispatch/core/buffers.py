@@ -75,8 +75,8 @@ class Buffer:
         self.strides = dense_strides(self.shape) if strides is None else tuple(strides)
         self.base: Buffer = self if base is None else base.base
         """The buffer that this is a view of."""
-        self._offset: int = 0 if base is None else base._offset
-        """In bytes, from the start of the base."""
+        self.byte_offset: int = 0 if base is None else base.byte_offset
+        """From the start of the base."""
         self.is_operand = self.requires_grad = False
         self.is_cpu, self.is_cuda = device.type == "cpu", device.type == "cuda"
         self._is_dense = strides is None
@@ -116,9 +116,11 @@ class Buffer:
                 base._address = Address(self.recording.address_of(base), code, guards)
             else:
                 base._address = _NewAddress(0, code, guards, is_late=True)
-        is_at_start = type(self._offset) is int and self._offset == 0  # a test of a size is a guard
-        address: Size = base._address if is_at_start else base._address + self._offset
+        address: Size = base._address if self.is_at_start() else base._address + self.byte_offset
         return address
+
+    def is_at_start(self) -> bool:
+        return type(self.byte_offset) is int and self.byte_offset == 0  # a size would be a guard
 
     def has_address(self) -> bool:
         return self._address is not None
@@ -215,7 +217,7 @@ class Buffer:
             start = range(self.shape[0])[part]
             view = self._view(f"[{start}]", row, strides[1:])
         if start:
-            view._offset = self._offset + start * self.element_size() * strides[0]
+            view.byte_offset = self.byte_offset + start * self.element_size() * strides[0]
         view._is_dense = True
         return view
 

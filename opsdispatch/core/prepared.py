@@ -128,7 +128,7 @@ class Prepared:
         key = self, options, needs
         if (adoption := _adoptions.get(key)) is None:
             _adoptions.keep(key, adoption := _Adoption(self, options, operands))
-        out: Tensor = _Node.apply(adoption, [*made, *operands], *adoption.inputs(operands))[0]
+        out: Tensor = Node.apply(adoption, [*made, *operands], *adoption.inputs(operands))[0]
         return out
 
     def _spend_credit(self) -> bool:
@@ -160,7 +160,7 @@ class Prepared:
             if (results := variant.run(operands)) is not MISS:
                 self._credit += 1
                 return results
-        if route != _Route.DIRECT and not all(map(_is_operand, operands)):
+        if route != _Route.DIRECT and not all(map(is_operand, operands)):
             return self.function(*options, *operands)
         with_grad = with_grad and not torch.is_inference_mode_enabled()
         is_watched = route == _Route.WATCHED
@@ -179,7 +179,7 @@ class Prepared:
         return results
 
 
-def _is_operand(value: object) -> bool:
+def is_operand(value: object) -> bool:
     return value is None or type(value) is int or modes.is_plain(value)
 
 
@@ -206,7 +206,7 @@ class Variant:
 
     def _with_node(self, operands: list[Any]) -> Any:
         assert self.tape is not None
-        return self.tape.unpack(_Node.apply(self, operands, *operands))
+        return self.tape.unpack(Node.apply(self, operands, *operands))
 
     def forward(self, operands: list[Any]) -> Any:
         """The node's outputs, the kept tensors and the kept sizes."""
@@ -246,7 +246,7 @@ class _Adoption:
         return tuple(self._outputs(values)), self._tensors(values), self._sizes(values)
 
 
-class _Node(AutogradFunction):
+class Node(AutogradFunction):
     """Its outputs are the function's, and then the kept values that have gradients of their own."""
 
     @staticmethod
@@ -255,7 +255,7 @@ class _Node(AutogradFunction):
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*saved)
         ctx.variant, ctx.compared = variant, list if modes.may_be_recomputed() else variant.exposed
-        ctx.forms = forms(ctx.compared(saved))
+        ctx.forms, ctx.resident = forms(ctx.compared(saved)), None
         return outputs
 
     @staticmethod
@@ -264,6 +264,10 @@ class _Node(AutogradFunction):
         operands = [*grads, *ctx.saved_tensors]
         require_unchanged(variant.name, ctx.compared(operands[len(grads) :]), ctx.forms)
         operands += ctx.sizes
+        if ctx.resident is not None:  # the forward pass was offloaded
+            found = ctx.resident.backward(variant, operands, len(grads))
+            if found is not None:
+                return None, None, *variant.inputs(found)
         if torch.is_grad_enabled() or not variant.tape.is_recordable:
             return None, None, *variant.inputs(variant.tape.backward(*operands))
         if not torch.compiler.is_compiling():

@@ -22,6 +22,7 @@ class Primitive:
             the outputs and launches.
         shapes: takes the same arguments, and only makes the outputs.
         flops: takes them too, and counts the multiplications and additions.
+        prepare: the kind of `Prepared` that eager calls go through.
     """
 
     def __init__(
@@ -32,6 +33,7 @@ class Primitive:
         derivatives: Derivatives | None = None,
         *,
         flops: Callable[..., int] | None = None,
+        prepare: Callable[..., Prepared] = Prepared,
     ) -> None:
         self._body, self._shapes, self._derivatives = body, shapes, derivatives
         self._operator = Operator(schema, self.directly, shapes, derivatives)
@@ -42,7 +44,7 @@ class Primitive:
         self._options, self._operands = picker(self._option_places), picker(self._operand_places)
         # Lists come in endless kinds, and take long to record.
         unrecorded = self._unrecorded if self._takes_list else None
-        self.prepared = Prepared(self._operator.name, self._call_with_options_first, unrecorded)
+        self.prepared = prepare(self._operator.name, self._call_with_options_first, unrecorded)
         if flops is not None:
             flop_counts.register(self._operator.packet, flops)
 

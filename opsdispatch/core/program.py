@@ -65,23 +65,23 @@ class Program:
         self.unguarded: Function = names.get("unguarded", self.run)
 
 
-def _leaves(value: Any) -> Iterator[Buffer]:
+def leaves(value: Any) -> Iterator[Buffer]:
     if type(value) is Buffer:
         yield value
     elif isinstance(value, (list, tuple)):
         for each in value:
-            yield from _leaves(each)
+            yield from leaves(each)
 
 
-def _buffers(value: Any) -> Iterator[Buffer]:
+def bases(value: Any) -> Iterator[Buffer]:
     """The buffers whose memory the arguments or results use."""
-    return (each.base for each in _leaves(value))
+    return (each.base for each in leaves(value))
 
 
 def _last_uses(steps: Sequence[Step], results: Any) -> list[list[Buffer]]:
     """For each step, the buffers that nothing needs after it."""
-    last = {each: place for place, step in enumerate(steps) for each in _buffers(step[1:3])}
-    kept, dying = set(_buffers(results)), [[] for _ in steps]  # type: ignore[var-annotated]
+    last = {each: place for place, step in enumerate(steps) for each in bases(step[1:3])}
+    kept, dying = set(bases(results)), [[] for _ in steps]  # type: ignore[var-annotated]
     for buffer, place in last.items():
         if buffer not in kept:
             dying[place].append(buffer)
@@ -114,8 +114,8 @@ def _joined(steps: Sequence[Step], results: Any) -> Iterator[Step]:
 
 def _sharing_memory(steps: list[Step], results: Any) -> list[Step]:
     """Gives one allocation to buffers that live equally long and need only an address."""
-    uses = [dict.fromkeys(_buffers(s.args[1:] if type(s) is _Joined else s[1:3])) for s in steps]
-    tensors = set(_buffers(results))
+    uses = [dict.fromkeys(bases(s.args[1:] if type(s) is _Joined else s[1:3])) for s in steps]
+    tensors = set(bases(results))
     tensors.update(*[own for s, own in zip(steps, uses, strict=True) if type(s) is not _Joined])
     lives: dict[Buffer, tuple[int, int]] = {}
     for place, own in enumerate(uses):
@@ -262,7 +262,7 @@ def _write_steps(
         writer.code(size)
 
     def allocate(value: Any) -> None:
-        for buffer in _buffers(value):
+        for buffer in bases(value):
             if not buffer.is_operand and buffer not in made:
                 made.add(buffer)
                 args = writer.code((buffer.shape, buffer.strides, buffer.dtype))
@@ -276,12 +276,12 @@ def _write_steps(
         args = tuple(step.args[0]) if isinstance(step, _Joined) else step.args
         targets = "" if step.results is None else f"{writer.code(step.results)} = "
         writer.add(f"{targets}{writer.code(step.function)}{writer.code(args)}")
-        made.update(_buffers(step.results))
+        made.update(bases(step.results))
         if dying and step is not steps[-1]:
             writer.add("del " + ", ".join(buffer.code for buffer in dying))
     allocate(results)
     # A view that is returned twice must be one tensor, or autograd would know only one of them.
-    for place, view in enumerate({each for each in _leaves(results) if each.base is not each}):
+    for place, view in enumerate({each for each in leaves(results) if each.base is not each}):
         writer.add(f"v{place} = {view.code}")
         view.code = f"v{place}"
     writer.add(f"return {writer.code(results)}")

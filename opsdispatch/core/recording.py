@@ -24,6 +24,8 @@ class Step(NamedTuple):
     """The buffer, or the sequence of them, that the function returns. A kernel returns nothing."""
     join: tuple[Join, int] | None = None
     """The kernel's `join`, and the index of its device."""
+    resident_op: str = ""
+    """The primitive, if the kernel is a resident one."""
 
 
 class Application(NamedTuple):
@@ -185,7 +187,8 @@ def launch(choice: Choice, *args: Any) -> None:
     if _state.recording is None:
         return choice.run(*args)
     join = None if choice.join is None else (choice.join, choice.device_index)
-    _state.recording.steps.append(Step(choice.run, args, join=join))
+    resident_op = choice.op if choice.is_resident else ""
+    _state.recording.steps.append(Step(choice.run, args, None, join, resident_op))
 
 
 def compute(results: Any, function: Callable[..., Any], *args: Any) -> Any:

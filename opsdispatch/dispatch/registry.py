@@ -86,9 +86,12 @@ def once_for_each_group(*args: object) -> None:
     raise TypeError("a stand-in kernel is not to be called")
 
 
-def kernels_for(backend: Backend, op: str) -> list[Kernel]:
-    own = [kernel for kernel in backend.kernels if kernel.op == op]
-    return own or [_stand_in(each, op) for each in backend.kernels if each.op == _STAND_INS.get(op)]
+def kernels_for(backend: Backend, op: str, resident: bool = False) -> list[Kernel]:
+    kernels = [kernel for kernel in backend.kernels if kernel.resident == resident]
+    own = [kernel for kernel in kernels if kernel.op == op]
+    if own or resident:
+        return own
+    return [_stand_in(each, op) for each in kernels if each.op == _STAND_INS.get(op)]
 
 
 def _stand_in(kernel: Kernel, op: str) -> Kernel:
@@ -117,6 +120,8 @@ def _validate(backend: Backend) -> None:
         _require("Backend.device_types", backend.device_types, Collection)
     for kernel in backend.kernels:
         _require("an entry of Backend.kernels", kernel, Kernel)
+        if kernel.resident and backend.offload is None:
+            raise Unavailable(f"its kernel '{kernel.name}' is resident, but it has no offload")
         _require("Kernel.rank", kernel.rank, Real)
         _require("Kernel.features", kernel.features, Collection)
         _require("Kernel.extensions", kernel.extensions, Collection)

@@ -1,8 +1,10 @@
 """Chooses the kernel for a problem, and keeps the reason why each other one was not chosen."""
 
+import contextlib
 import functools
 import logging
 import os
+import threading
 import warnings
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -42,6 +44,7 @@ class Choice:
     device_index: int = field(repr=False)
     is_doubted: bool = field(repr=False)
     """Whether `auto` would have passed it over."""
+    is_resident: bool = field(repr=False, default=False)
 
     @property
     def op(self) -> str:
@@ -66,7 +69,28 @@ def select(
     request = request or default_request()
     # While a program is recorded, `int` makes each of these one of its guards.
     sizes = map(int, (k, n, heads, least_of_class(op, rows), least_of_class(op, segments)))
-    return _select(request, op, like.device, like.dtype, *sizes, flags)
+    problem = op, like.device, like.dtype, *sizes, flags
+    if _offloading.request:
+        with contextlib.suppress(BackendError):
+            return _select(_offloading.request, *problem, True)
+    return _select(request, *problem, False)
+
+
+class _Offloading(threading.local):
+    request = ""
+
+
+_offloading = _Offloading()
+
+
+@contextlib.contextmanager
+def preferring_resident(request: str) -> Iterator[None]:
+    """Meanwhile `select` gives that request's resident kernel wherever there is one."""
+    outer, _offloading.request = _offloading.request, request
+    try:
+        yield
+    finally:
+        _offloading.request = outer
 
 
 def default_request() -> str:
@@ -85,6 +109,7 @@ def _select(
     least_rows: int,
     least_segments: int,
     flags: tuple[str, ...],
+    resident: bool,
 ) -> Choice:
     problem = Problem(
         op=op,
@@ -96,7 +121,7 @@ def _select(
         **sizes_of_class(op, least_rows, least_segments),
         flags=frozenset(flags),
     )
-    choice = _Search(problem, request).choose()
+    choice = _Search(problem, request, resident).choose()
     _log.debug("%s", choice)
     return choice
 
@@ -163,9 +188,10 @@ class _Candidate:
 class _Search:
     """One pass over the entries of a request."""
 
-    def __init__(self, problem: Problem, request: str) -> None:
+    def __init__(self, problem: Problem, request: str, resident: bool) -> None:
         self.problem = problem
         self.request = request
+        self.resident = resident
         self.registry = registry()
         self.rejected: dict[str, tuple[str, ...]] = {}
         self.not_installed: list[tuple[bool, str, str]] = []
@@ -188,7 +214,7 @@ class _Search:
         )
 
     def _kernels(self, backend: Backend) -> list[Kernel]:
-        return kernels_for(backend, self.problem.op)
+        return kernels_for(backend, self.problem.op, self.resident)
 
     def _reject(self, backend: Backend, kernel: Kernel, *reasons: str) -> None:
         label = f"{backend.name}/{kernel.name}"
@@ -300,6 +326,7 @@ class _Search:
             entry,
             winner.device.index,
             bool(winner.doubts),
+            self.resident,
         )
 
 

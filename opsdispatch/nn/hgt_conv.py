@@ -14,7 +14,7 @@ from torch_geometric.typing import Adj, EdgeType, Metadata, NodeType
 from opsdispatch._compat.layers import entry_of, parameter_of
 from opsdispatch._compat.modes import needs_operators
 from opsdispatch.core.arguments import autocast, autocast_dtype
-from opsdispatch.core.prepared import Prepared
+from opsdispatch.core.offload.layer import Offloadable
 from opsdispatch.core.reach import tied_for_ddp
 from opsdispatch.dispatch import layer_log, requested_backend
 from opsdispatch.nn import fast_path, hgt_folding, source_pairs
@@ -199,7 +199,7 @@ def _transform_and_attend(backend: str, form: Form, leaves_out: bool, *given: An
     return pairs.attend(form, Operands(queries, keys, values), leaves_out, backend)
 
 
-_attending = Prepared("hgt", _transform_and_attend)
+_attending = Offloadable("hgt", _transform_and_attend)
 
 
 def _attend(

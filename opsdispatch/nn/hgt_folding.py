@@ -13,7 +13,7 @@ from torch import Tensor
 
 from opsdispatch._compat.layers import parameter_of
 from opsdispatch.core.arguments import autocast, autocast_dtype
-from opsdispatch.core.prepared import Prepared
+from opsdispatch.core.offload.layer import Offloadable
 from opsdispatch.nn import source_pairs
 from opsdispatch.nn.fusion import tuning
 from opsdispatch.nn.source_pairs import Receivers, SourcePairs
@@ -42,7 +42,7 @@ def _project_and_attend(backend: str, form: Form, x: Tensor, *given: Any) -> Ten
     return pairs.attend(form, Operands(queries, keys, values), False, backend)
 
 
-_attending = Prepared("folded_hgt", _project_and_attend)
+_attending = Offloadable("folded_hgt", _project_and_attend)
 
 
 def attend(

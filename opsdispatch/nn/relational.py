@@ -8,7 +8,8 @@ from torch import Tensor
 
 from opsdispatch._compat.modes import needs_operators
 from opsdispatch.core import arguments
-from opsdispatch.core.prepared import Options, Prepared
+from opsdispatch.core.offload.layer import Offloadable
+from opsdispatch.core.prepared import Options
 from opsdispatch.dispatch import requested_backend
 from opsdispatch.ops.matmul.ragged import Names, check_operands, product, spare_product
 from opsdispatch.ops.sparse.fixed import CsrMatrix, spmm
@@ -79,7 +80,7 @@ def require_width(layer: str, name: str, x: Tensor, width: int) -> None:
         raise ValueError(f"{layer}: {name} must have {width} features, got {x.shape[1]}")
 
 
-_prepared = Prepared("rgcn", _convolve)
+_prepared = Offloadable("rgcn", _convolve, request=1, plan=range(6, 23))
 
 
 class _Recomputed(torch.autograd.Function):

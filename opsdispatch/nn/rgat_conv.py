@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import dropout, leaky_relu, linear, pad
 
 from opsdispatch.core.arguments import autocast, autocast_dtype
-from opsdispatch.core.prepared import Prepared
+from opsdispatch.core.offload.layer import Offloadable
 from opsdispatch.dispatch import layer_log, requested_backend
 from opsdispatch.nn import fast_path, source_pairs
 from opsdispatch.nn.fusion import reader, small, tuning
@@ -185,7 +185,7 @@ def _attend(backend: str, blocks: int, form: Form, leaves_out: bool, *given: Any
     return pairs.attend(form, Operands(queries, keys, values, None, bias), leaves_out, backend)
 
 
-_attending = Prepared("rgat", _attend)
+_attending = Offloadable("rgat", _attend)
 
 
 def _edge_types(plan: GraphPlan) -> Tensor:

@@ -146,7 +146,7 @@ def test_profiler_runs_the_same_program_and_names_it(device, example, recordings
     def step():
         with torch.autocast(device.type, torch.bfloat16, enabled=casts):
             out = segment_matmul(f.x, f.ptr, f.w)
-        assert type(out.grad_fn).__name__ == "_NodeBackward"
+        assert type(out.grad_fn).__name__ == "NodeBackward"
         out.sum().backward()
 
     kernels, count = list(explain(step)), len(recordings)

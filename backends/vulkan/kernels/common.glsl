@@ -1,7 +1,8 @@
 // What every shader shares: buffers by address, the element types, and pieces of segments.
 //
-// The host pads each row to a multiple of 8 elements and keeps each buffer within 1 GiB. So every
-// access is a whole, aligned vector, and 32 bits are enough for every offset.
+// The host keeps each buffer within 1 GiB, so 32 bits are enough for every offset. It pads each row
+// to a multiple of 8 elements, so that every access is a whole, aligned vector. The shaders of
+// whole layers define DENSE: they take rows without padding, and orders as int64.
 #extension GL_EXT_buffer_reference : require
 #extension GL_EXT_buffer_reference_uvec2 : require
 #extension GL_EXT_control_flow_attributes : require
@@ -39,7 +40,11 @@ bool is_given(Address address) { return address != Address(0); }
 
 uint ceil_div(uint count, uint size) { return (count + size - 1) / size; }
 
+#ifdef DENSE
+uint padded(uint width) { return width; }
+#else
 uint padded(uint width) { return (width + 7) & ~7u; }
+#endif
 
 Piece piece_at(Address pieces, uint place) {
   const uvec4 fields = Bytes16(pieces).at[place];
@@ -47,7 +52,11 @@ Piece piece_at(Address pieces, uint place) {
 }
 
 uint row_at(Address index, uint position) {
+#ifdef DENSE
+  return is_given(index) ? Indices(index).at[2 * position] : position;
+#else
   return is_given(index) ? Indices(index).at[position] : position;
+#endif
 }
 
 // To the nearest, ties to even, with the lowest `dropped` bits left zero.

@@ -6,12 +6,13 @@ from typing import NamedTuple
 import torch
 
 from opsdispatch.backends.vulkan.runtime import probe
-from opsdispatch.backends.vulkan.runtime.adapter import Adapter
+from opsdispatch.backends.vulkan.runtime.adapter import INTEL, Adapter
 from opsdispatch.backends.vulkan.runtime.variant import TYPES, Variant, name_of, padded
 from opsdispatch.plugin import Device, Problem
 
 _MAX_SUMS_PER_THREAD = 128  # more would not stay in registers
 _MAX_KEPT_DEPTH = 128  # likewise for a weight
+_MAX_SUMS_ON_INTEL = 1024  # of a subgroup, which has 8 KB of registers on Xe2 whatever its size
 
 
 class Tile(NamedTuple):
@@ -100,11 +101,13 @@ _CANDIDATES = {"tiled": _tiled, "coopmat": _coopmat, "coopmat2": _coopmat2}
 
 def _tiles(tier: str, problem: Problem, adapter: Adapter) -> list[Tile]:
     """The best first, for a wide result."""
+    most = _MAX_SUMS_PER_THREAD
+    if adapter.vendor == INTEL:
+        most = _MAX_SUMS_ON_INTEL // adapter.subgroup_size
     return [
         tile
         for tile in _CANDIDATES[tier](adapter, problem)
-        if tile.threads <= adapter.max_threads
-        and tile.height * tile.width <= _MAX_SUMS_PER_THREAD * tile.threads
+        if tile.threads <= adapter.max_threads and tile.height * tile.width <= most * tile.threads
     ]
 
 

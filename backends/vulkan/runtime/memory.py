@@ -1,5 +1,6 @@
 """Buffers: pooled ones on the host and on the device, and tensors imported where they lie."""
 
+import collections
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,9 +16,12 @@ from opsdispatch.backends.vulkan.runtime.device_query import (
 )
 from opsdispatch.backends.vulkan.runtime.variant import ceil_div
 
-MAX_IDLE_BYTES = 1 << 30  # and at most a quarter of the device's memory
+# By whether the GPU has memory of its own, and at most a quarter of that.
+MAX_IDLE_BYTES = {True: 8 << 30, False: 1 << 30}
 
 _MIN_BYTES = 64 << 10
+_FINER_BYTES = 64 << 20  # from here on, a power of two would waste too much
+_USABLE_SHARE = 0.9  # of the device's memory. Some drivers would go on in the host's, slowly.
 _MAX_IDLE_BUFFERS = 256  # drivers may stop at 4,096 allocations
 _LOCAL = lib.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT
 _MAPPABLE = lib.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | lib.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT
@@ -37,7 +41,7 @@ class Buffer:
 
 
 class Memory:
-    """Sizes are powers of two, so that changing shapes reuse the same few buffers."""
+    """Sizes are powers of two or quarter steps between, so changing shapes reuse a few buffers."""
 
     def __init__(self, physical: PhysicalDevice, device: Handle, families: Sequence[int]) -> None:
         self._physical, self._device = physical, device
@@ -51,13 +55,16 @@ class Memory:
         self.capacity: int = max(heap for flags, heap in self._types if flags & _LOCAL)
         self._idle: list[Buffer] = []  # the longest unused first
         self._live: set[Buffer] = set()
+        self._released = collections.deque[Buffer]()
 
     @property
     def allocated_bytes(self) -> int:
         return sum(buffer.size for buffer in self._live)
 
     def take(self, size: int, on_host: bool) -> Buffer:
-        size = max(_MIN_BYTES, 1 << (size - 1).bit_length())
+        whole = max(_MIN_BYTES, 1 << (size - 1).bit_length())
+        size = whole if whole <= _FINER_BYTES else ceil_div(size, whole // 8) * (whole // 8)
+        self._collect()
         for buffer in reversed(self._idle):
             if buffer.size == size and buffer.on_host == on_host:
                 self._idle.remove(buffer)
@@ -78,7 +85,18 @@ class Memory:
             else:
                 self._destroy(buffer)
 
-    def trim(self, idle_bytes: int = MAX_IDLE_BYTES) -> None:
+    def give_back_later(self, buffer: Buffer) -> None:
+        """For a finalizer, which may run on any thread and in the middle of any other method."""
+        self._released.append(buffer)
+
+    def _collect(self) -> None:
+        while self._released:
+            self._idle.append(self._released.popleft())
+
+    def trim(self, idle_bytes: int | None = None) -> None:
+        if idle_bytes is None:
+            idle_bytes = MAX_IDLE_BYTES[not self._physical.adapter.shares_host_memory]
+        self._collect()
         excess = sum(buffer.size for buffer in self._idle) - min(idle_bytes, self.capacity // 4)
         while excess > 0 or len(self._idle) > _MAX_IDLE_BUFFERS:
             excess -= self._idle[0].size
@@ -130,7 +148,9 @@ class Memory:
         needs = ffi.new("VkMemoryRequirements *")
         lib.vkGetBufferMemoryRequirements(device, buffer.handle, needs)
         kind = self._memory_type(needs.memoryTypeBits & types, needs.size, buffer.on_host)
-        if kind is None or (source and needs.size > buffer.size):
+        used = 0 if buffer.on_host else sum(each.size for each in self._live if not each.on_host)
+        is_full = used > _USABLE_SHARE * self.capacity
+        if kind is None or is_full or (source and needs.size > buffer.size):
             raise VulkanError(doing, lib.VK_ERROR_OUT_OF_DEVICE_MEMORY)
         infos = [
             struct("MemoryAllocateInfo", allocationSize=needs.size, memoryTypeIndex=kind),

@@ -22,6 +22,8 @@ _MATRIX_TIERS = {
 _TIERS_OF = {
     "segment_matmul": ("tiled", "coopmat", "coopmat2"),
     "segment_outer": ("tiled", "coopmat", "coopmat2"),
+    "layer_matmul": ("tiled", "coopmat", "coopmat2"),
+    "layer_outer": ("tiled", "coopmat", "coopmat2"),
     "delta_prepare": ("coopmat",),
     "delta_chunked": ("coopmat", "coopmat2"),
 }

@@ -77,6 +77,10 @@ class Batch:
         self._downloads.append(_copying(local, staged, size))
         return local.address
 
+    def await_transfers(self) -> None:
+        """Its shaders see what has been uploaded apart from any batch."""
+        self._work.append(queues.barrier)
+
     def copy(self, source: Buffer, target: Buffer, size: int) -> None:
         self._work += [_copying(source, target, size), queues.barrier]
 

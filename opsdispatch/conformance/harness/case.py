@@ -9,7 +9,7 @@ import torch
 
 from opsdispatch.dispatch.selector import as_posed_to
 from opsdispatch.dispatch.sizes import sizes_of_class
-from opsdispatch.plugin import Device, Kernel, Problem, Run
+from opsdispatch.plugin import Device, Kernel, Offload, Problem, Run
 
 
 class Mismatch(AssertionError):
@@ -26,6 +26,8 @@ class Target:
     torch_device: torch.device
     dtype: torch.dtype
     tf32: bool = False
+    offload: Offload | None = None
+    """What runs the kernel, if that is a resident one."""
 
     @property
     def op(self) -> str:

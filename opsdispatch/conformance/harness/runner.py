@@ -9,7 +9,7 @@ from types import ModuleType
 import torch
 
 from opsdispatch.conformance.harness.case import Case, Mismatch, Target
-from opsdispatch.conformance.harness.joined import through_a_program
+from opsdispatch.conformance.harness.joined import through_a_program, through_an_offload
 from opsdispatch.dispatch.registry import describe, registry
 from opsdispatch.dispatch.selector import reasons_against
 from opsdispatch.plugin import PRIMITIVES, Backend, Device, Unavailable
@@ -92,6 +92,7 @@ def _torch_devices(backend: Backend, device: Device) -> list[torch.device]:
 def _targets_on(
     backend: Backend, device: Device, where: torch.device, op: str | None
 ) -> Iterator[Target]:
+    offload = None if backend.offload is None else backend.offload(device)
     for kernel in backend.kernels:
         if op not in (None, kernel.op):
             continue
@@ -107,6 +108,7 @@ def _targets_on(
                     torch_device=where,
                     dtype=dtype,
                     tf32=tf32,
+                    offload=offload if kernel.resident else None,
                 )
 
 
@@ -118,7 +120,11 @@ def run_case(target: Target, case: Case) -> Result:
             return Result(target, case, Status.UNSUPPORTED, "; ".join(reasons))
         run = kernel.build(problem, target.device) if kernel.build else kernel.run
         assert run is not None
-        case.check(run if kernel.join is None else through_a_program(run, kernel.join), target)
+        if target.offload is not None:
+            run = through_an_offload(run, kernel.op, target.offload)
+        elif kernel.join is not None:
+            run = through_a_program(run, kernel.join)
+        case.check(run, target)
     except Mismatch as mismatch:
         return Result(target, case, Status.FAILED, str(mismatch))
     except Exception as error:

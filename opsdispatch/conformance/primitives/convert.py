@@ -13,6 +13,8 @@ from opsdispatch.conformance.harness.judge import require_equal
 from opsdispatch.conformance.harness.memory import Arena, same_bits
 from opsdispatch.plugin import FLOAT_DTYPES, Problem, Run
 
+_SMALLEST_NORMAL = torch.finfo(torch.float32).smallest_normal
+
 
 def _rounded(values: Tensor, dtype: torch.dtype) -> Tensor:
     """The nearest values of `dtype`, with ties to even, by arithmetic in float64 alone."""
@@ -41,12 +43,16 @@ def hard_values() -> Tensor:
     )
 
 
-def require_converted(name: str, out: Tensor, exact: Tensor, source: torch.dtype) -> None:
+def require_converted(
+    name: str, out: Tensor, exact: Tensor, source: torch.dtype, target: Target
+) -> None:
     got, truth = out.cpu().double(), _rounded(exact, out.dtype)
     if (source, out.dtype) != (torch.float64, torch.float64):
         # It may pass through float32, as torch does, and so be rounded twice.
         twice = _rounded(_rounded(exact, torch.float32), out.dtype)
         truth = torch.where(same_bits(got, twice), twice, truth)
+    if "flushes_subnormals" in target.device.features:  # which may befall each of two terms
+        truth = torch.where((got - truth).abs() <= 2 * _SMALLEST_NORMAL, got, truth)
     require_equal(name, got, truth)
 
 
@@ -82,7 +88,7 @@ class ConvertCase(Case):
             arenas[name].call(lambda: None)
 
         exact = terms[0].double() + terms[1].double() if self.has_addend else terms[0].double()
-        require_converted("out", out, exact, self.source)
+        require_converted("out", out, exact, self.source, target)
 
 
 def _cases() -> Iterator[ConvertCase]:

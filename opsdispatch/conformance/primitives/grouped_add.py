@@ -42,7 +42,7 @@ class CastCase(Case):
         term = arena.input("terms[0][0]", values)
         out = arena.output("outs[0]", values.shape, target.dtype)
         arena.call(lambda: run([out], [[term]], [1.0]))
-        require_converted("outs[0]", out, values.double(), self.source)
+        require_converted("outs[0]", out, values.double(), self.source, target)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,8 @@ from opsdispatch.ops.sparse.typed import UNWEIGHTED, Block, TypedCsr, TypedSum, 
 
 WEIGHTINGS = 3
 """The kinds of weight that an edge can have. Each has a column in the plan, if a term uses it."""
+OPERANDS = 9 + 2 * WEIGHTINGS
+"""How many operands `Matrices` takes, besides attention's."""
 
 
 class Numbers(NamedTuple):

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from opsdispatch.core.prepared import Prepared
+from opsdispatch.core.offload.layer import Offloadable
 from opsdispatch.nn.fusion import attention, semantic
-from opsdispatch.nn.fusion.matrices import Gather, Matrices, Numbers
+from opsdispatch.nn.fusion.matrices import OPERANDS, Gather, Matrices, Numbers
 from opsdispatch.ops.grouped_add import grouped_add
 from opsdispatch.ops.matmul.linear import grouped_linear
 
@@ -203,4 +203,4 @@ def _own_parts(layer: _Layer, weights: dict[Any, Tensor], backend: str) -> list[
     return [parts.get(output) for output in range(len(layer.layouts))]
 
 
-convolve = Prepared("typed_sums", _convolve, _convolve)
+convolve = Offloadable("typed_sums", _convolve, _convolve, plan=range(OPERANDS), has_parts=True)

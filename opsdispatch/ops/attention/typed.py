@@ -12,6 +12,7 @@ from torch import Tensor
 
 from opsdispatch._compat import modes
 from opsdispatch.core.buffers import require_real
+from opsdispatch.core.offload.layer import Offloadable
 from opsdispatch.core.operator import Args, Needs
 from opsdispatch.core.primitive import Primitive
 from opsdispatch.core.recording import compute, launch, on_tensors, show
@@ -259,6 +260,7 @@ _attention = Primitive(
     _forward,
     lambda *args: _outputs(_read(*args)),
     _Derivatives(),
+    prepare=partial(Offloadable, request=3),
 )
 _gradients = Primitive(
     f"typed_attention_gradients(Tensor[] operands, SymInt[] sizes, int[] wanted, {_OPTIONS})"

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from opsdispatch._compat.modes import is_tracing
 from opsdispatch.core import arguments
-from opsdispatch.core.prepared import Prepared
+from opsdispatch.core.offload.layer import Offloadable
 from opsdispatch.dispatch import requested_backend
 from opsdispatch.ops.sparse.fixed import CsrMatrix, spmm
 from opsdispatch.ops.sparse.functions import widened_weight
@@ -106,7 +106,7 @@ def _multiply(backend: str, x: Tensor, *plan: Any) -> Tensor:
     return spmm(x, CsrMatrix(*plan[:3]), CsrMatrix(*plan[3:]) if plan[3:] else None, backend)
 
 
-_prepared = Prepared(_NAME, _multiply)
+_prepared = Offloadable(_NAME, _multiply, plan=range(1, 7))
 
 
 def _shares(plan: Edges, x: Tensor, is_transposed: bool) -> Tensor:

@@ -40,7 +40,33 @@ uint offset_of(Block block, uint row, uint column) {
   return stored_row * block.pitch + block.left + column;
 }
 
+#ifdef DENSE
+// Element by element, for rows that are not whole quads.
+vec4 load_loosely(Block block, uint row, uint column) {
+  vec4 values = vec4(0);
+  [[unroll]] for (uint i = 0; i < 4; ++i) {
+    if (contains(block, row, column + i)) {
+      values[i] = load_element(TYPE, block.data, offset_of(block, row, column + i));
+    }
+  }
+  return values;
+}
+
+void store_loosely(Product product, uint row, uint column, vec4 values) {
+  const uint type = product.is_partial ? FLOAT32 : TYPE;
+  const uint start = offset_of(product.result, row, column);
+  [[unroll]] for (uint i = 0; i < 4; ++i) {
+    if (contains(product.result, row, column + i)) {
+      store_element(type, product.result.data, start + i, values[i]);
+    }
+  }
+}
+#endif
+
 vec4 bias_quad(Product product, uint column) {
+#ifdef DENSE
+  if (!QUADS) return load_loosely(product.bias, 0, column);
+#endif
   return load_quad(TYPE, product.bias.data, offset_of(product.bias, 0, column) / 4);
 }
 

@@ -20,6 +20,9 @@ uvec2 own_place(uint i, uint vectors_per_row) {
 uvec4 fetch_vector(Block block, uvec2 place, uint first_term, bool depth_is_down) {
   const uint row = place.x + (depth_is_down ? first_term : 0);
   const uint column = place.y * VECTOR + (depth_is_down ? 0 : first_term);
+#ifdef DENSE
+  if (!QUADS) return floatBitsToUint(load_loosely(block, row, column));
+#endif
   if (!contains(block, row, column)) return uvec4(0);
   return load_vector(block.data, offset_of(block, row, column));
 }

@@ -47,6 +47,12 @@ void store_square(Product product, uint top, uint column, mat4 square) {
   const vec4 bias = HAS_BIAS ? bias_quad(product, column) : vec4(0);
   [[unroll]] for (uint r = 0; r < 4; ++r) {
     if (top + r < product.result.rows) {
+#ifdef DENSE
+      if (!QUADS) {
+        store_loosely(product, top + r, column, square[r] + bias);
+        continue;
+      }
+#endif
       const uint quad = offset_of(product.result, top + r, column) / 4;
       store_quad(product.is_partial ? FLOAT32 : TYPE, product.result.data, quad, square[r] + bias);
     }

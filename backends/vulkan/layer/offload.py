@@ -1,0 +1,72 @@
+"""The backend's `Offload`: what the core asks of one GPU to keep a layer on it."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from opsdispatch.backends.vulkan.layer import rates
+from opsdispatch.backends.vulkan.layer.builder import Builder
+from opsdispatch.backends.vulkan.layer.program import Program
+from opsdispatch.backends.vulkan.runtime import devices
+from opsdispatch.plugin import Device, Run
+
+if TYPE_CHECKING:
+    from opsdispatch.backends.vulkan.runtime.resident import Copy
+
+
+class Offload:
+    """`runtime.resident` is imported late, since it opens the Vulkan loader."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+
+    def record(
+        self,
+        calls: Sequence[tuple[Run, tuple[Any, ...]]],
+        inputs: Sequence[Any],
+        results: Sequence[Sequence[Any]],
+    ) -> tuple[Program, Sequence[Any]]:
+        builder = Builder()
+        for builder.call, (run, args) in enumerate(calls):
+            run(builder, *args)
+        return Program(builder, inputs, results), builder.numbers
+
+    def is_worth_it(
+        self, programs: Sequence[tuple[Program, Sequence[int]]], up: int, down: int, trains: bool
+    ) -> bool:
+        return rates.is_worth_it(self, programs, up, down, trains)
+
+    def run(
+        self, program: Program, numbers: Sequence[int], inputs: Sequence["Copy"]
+    ) -> list["Copy"]:
+        index = self.device.index
+        with devices.using(index) as gpu, devices.streaming(index) as stream:
+            self._require(inputs)
+            return program.run(gpu, stream, numbers, inputs)
+
+    def upload(self, tensors: Sequence[Tensor]) -> list["Copy"]:
+        from opsdispatch.backends.vulkan.runtime import resident
+
+        with devices.using(self.device.index) as gpu:
+            copies = resident.allocate(gpu, [each.nbytes for each in tensors])
+            resident.transfer(gpu, copies, tensors, goes_up=True)
+        return copies
+
+    def download(self, copies: Sequence["Copy"], tensors: Sequence[Tensor]) -> None:
+        from opsdispatch.backends.vulkan.runtime import resident
+
+        with devices.using(self.device.index) as gpu:
+            self._require(copies)
+            resident.transfer(gpu, copies, tensors, goes_up=False)
+
+    def holds(self, copy: "Copy") -> bool:
+        return devices.is_open(copy.block.gpu)
+
+    def _require(self, copies: Sequence["Copy"]) -> None:
+        """Another thread's call may have closed the device since the core last asked."""
+        if not all(map(devices.is_open, {each.block.gpu for each in copies})):
+            raise RuntimeError(
+                f"{self.device.name} was lost or interrupted in the middle of this layer; "
+                "the next call will open it afresh"
+            )

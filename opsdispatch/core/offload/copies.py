@@ -1,0 +1,109 @@
+"""Which host tensors have a copy on the device during one call, and which have only that.
+
+A tensor is *hollow* while its values are on the device alone. Its host memory is never touched, so
+it takes address space and no pages. No hollow tensor reaches the caller.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from opsdispatch._compat.tensors import version
+from opsdispatch.dispatch.offloads import Destination
+
+Key = tuple[int, int]
+
+_of_plans = WeakIdKeyDictionary()
+"""The copies of plans' tensors, which last as long as those."""
+
+
+class Held(NamedTuple):
+    """What an autograd node has on the device for one of its saved tensors."""
+
+    key: Key
+    copy: Any
+    is_hollow: bool
+
+
+def key_of(tensor: Tensor) -> Key:
+    """Whole views of the same memory share a copy."""
+    return tensor.data_ptr(), tensor.nbytes
+
+
+class Copies:
+    def __init__(self, destination: Destination) -> None:
+        self.destination, self._offload = destination, destination.offload
+        self._copies: dict[Key, Any] = {}
+        self._hollow: dict[Key, Tensor] = {}
+        self._tensors: list[Tensor] = []  # or another tensor could take one's address
+
+    def upload(self, tensors: Sequence[Tensor]) -> list[Any]:
+        """A copy of each. Only those that have none yet cross the bus."""
+        keys = list(map(key_of, tensors))
+        new = {key: x for key, x in zip(keys, tensors, strict=True) if key not in self._copies}
+        if new:
+            self._tensors += new.values()
+            self._copies.update(zip(new, self._offload.upload(list(new.values())), strict=True))
+        return [self._copies[key] for key in keys]
+
+    def upload_plan(self, tensors: Sequence[Tensor]) -> None:
+        """For tensors that nothing writes to, whose copies later calls may use too."""
+        new = []
+        for tensor in tensors:
+            kind, copy = _of_plans.get(tensor, (None, None))
+            if kind == self._kind_of(tensor) and self._offload.holds(copy):
+                self._copies[key_of(tensor)] = copy
+            else:
+                new.append(tensor)
+        self._tensors += tensors
+        for tensor, copy in zip(new, self.upload(new), strict=True):
+            _of_plans[tensor] = self._kind_of(tensor), copy
+
+    def _kind_of(self, tensor: Tensor) -> tuple[Any, ...]:
+        return self._offload, key_of(tensor), version(tensor)
+
+    def note_written(self, tensors: Sequence[Tensor], copies: Sequence[Any]) -> None:
+        """The device has written these copies."""
+        keys = list(map(key_of, tensors))
+        self._tensors += tensors
+        self._copies.update(zip(keys, copies, strict=True))
+        self._hollow.update(zip(keys, tensors, strict=True))
+
+    def fetch(self, tensors: Iterable[Tensor] | None = None) -> None:
+        """Fills those that are hollow. Without any, it fills all."""
+        keys = dict.fromkeys(self._hollow if tensors is None else map(key_of, tensors))
+        if wanted := [key for key in keys if key in self._hollow]:
+            copies = [self._copies[key] for key in wanted]
+            self._offload.download(copies, [self._hollow[key] for key in wanted])
+            for key in wanted:
+                del self._hollow[key]
+
+    def forget(self, tensors: Iterable[Tensor]) -> None:
+        """The host may have written to them."""
+        for tensor in tensors:
+            self._copies.pop(key_of(tensor), None)
+
+    def held_for(self, saved: Sequence[Tensor | None]) -> list[Held | None]:
+        keys = [None if each is None else key_of(each) for each in saved]
+        return [
+            Held(key, self._copies[key], key in self._hollow) if key in self._copies else None
+            for key in keys
+        ]
+
+    def take_back(self, saved: Sequence[Tensor], held: Sequence[Held | None], name: str) -> None:
+        """Undoes `held_for`. A tensor whose `.data` has been replaced gets a new copy."""
+        for tensor, own in zip(saved, held, strict=False):
+            if own is None or own.key != key_of(tensor):
+                continue
+            if self._offload.holds(own.copy):
+                self._tensors.append(tensor)
+                self._copies[own.key] = own.copy
+                if own.is_hollow:
+                    self._hollow[own.key] = tensor
+            elif own.is_hollow:
+                raise RuntimeError(
+                    f"{name}: {self.destination.name} was lost or interrupted after the forward "
+                    "pass, and with it what this backward pass needs; run the forward pass again"
+                )
