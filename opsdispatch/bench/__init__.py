@@ -25,4 +25,6 @@ SUITES = (
     "vulkan-scans",
     "vulkan-delta",
     "vulkan-transfers",
+    "vulkan-layers",
+    "vulkan-edges",
 )

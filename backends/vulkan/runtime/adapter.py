@@ -73,7 +73,6 @@ class Adapter:
         present = {
             "software": self.kind == "software",
             "integrated": self.kind == "integrated",
-            "flushes_subnormals": True,  # any driver may, unless a shader asks otherwise
             "host_import": self.import_alignment and not self.distrusts("host_import"),
             "subgroup.shuffle": self.shuffles,
             "coopmat.f16": self.shapes_for("coopmat", "float16"),

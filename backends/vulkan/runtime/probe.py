@@ -32,6 +32,7 @@ _DRIVER_FILES = (
     "~/.local/share/vulkan/icd.d/*",
 )
 _BEST_FIRST = ("discrete", "integrated", "virtual", "software")
+_OF_ANY_DRIVER = ("flushes_subnormals",)  # it may, since the shaders ask for no float controls
 _ANSWER, _NO_LOADER = "adapters: ", "no loader"
 _INSTALL_DRIVER = "install your GPU's Vulkan driver (on Debian or Ubuntu, mesa-vulkan-drivers)"
 
@@ -138,6 +139,6 @@ def adapters() -> tuple[Adapter, ...]:
 
 def probe() -> list[Device]:
     return [
-        Device(name=adapter.name, index=index, features=adapter.features)
+        Device(name=adapter.name, index=index, features=[*adapter.features, *_OF_ANY_DRIVER])
         for index, adapter in enumerate(adapters())
     ]

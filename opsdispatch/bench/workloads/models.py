@@ -92,13 +92,18 @@ class OverMetadata(Module):
 
 
 class OverRelations(Module):
-    """Relational attention on a graph with a type for each edge. `conv` is only the twin's."""
+    """Layers of a `kind` that takes a type for each edge. `conv` is only the twin's."""
 
     def __init__(
-        self, metadata: Metadata, conv: Conv, widths: Sequence[int], activation: Activation
+        self,
+        kind: Conv,
+        metadata: Metadata,
+        conv: Conv,
+        widths: Sequence[int],
+        activation: Activation,
     ) -> None:
         super().__init__()
-        typed = partial(with_heads, RGATConv, num_relations=len(metadata[1]))
+        typed = partial(kind, num_relations=len(metadata[1]))
         self.layers = ModuleList(itertools.starmap(typed, itertools.pairwise(widths)))
         self.activation = activation
 
@@ -166,6 +171,7 @@ CODEX = KnowledgeGraph(
 )
 
 _attending = partial(ModelWorkload, widths=(128, 128, 128), attends=True)
+_RGAT = partial(with_heads, RGATConv)
 _DROPPING = partial(GAT, dropout=DROPOUT)
 
 MODELS = {
@@ -185,5 +191,7 @@ MODELS = {
     "hetionet-hgt": _attending(
         HETIONET, partial(OverMetadata, HGTConv), TRANSFORMER, cpu_scale=0.05
     ),
-    "codex-rgat": _attending(CODEX, OverRelations, GAT, widths=(64, 64, 64), cpu_scale=0.05),
+    "codex-rgat": _attending(
+        CODEX, partial(OverRelations, _RGAT), GAT, widths=(64, 64, 64), cpu_scale=0.05
+    ),
 }

@@ -35,6 +35,8 @@ def key_of(tensor: Tensor) -> Key:
 class Copies:
     def __init__(self, destination: Destination) -> None:
         self.destination, self._offload = destination, destination.offload
+        self.plan: set[Key] = set()
+        """The operands that are a plan's, whether or not this call has needed them."""
         self._copies: dict[Key, Any] = {}
         self._hollow: dict[Key, Tensor] = {}
         self._tensors: list[Tensor] = []  # or another tensor could take one's address
@@ -85,11 +87,10 @@ class Copies:
         for tensor in tensors:
             self._copies.pop(key_of(tensor), None)
 
-    def held_for(self, saved: Sequence[Tensor | None]) -> list[Held | None]:
-        keys = [None if each is None else key_of(each) for each in saved]
+    def held_for(self, saved: Sequence[Tensor]) -> list[Held | None]:
         return [
             Held(key, self._copies[key], key in self._hollow) if key in self._copies else None
-            for key in keys
+            for key in map(key_of, saved)
         ]
 
     def take_back(self, saved: Sequence[Tensor], held: Sequence[Held | None], name: str) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from opsdispatch._compat import modes
 from opsdispatch.core import settings
 from opsdispatch.core.buffers import Buffer
-from opsdispatch.core.offload.copies import Copies, Held
+from opsdispatch.core.offload.copies import Copies, Held, key_of
 from opsdispatch.core.offload.schedule import Declined, OffloadedProgram
 from opsdispatch.core.prepared import Node, Options, Prepared, is_operand
 from opsdispatch.core.program import MISS, Program
@@ -81,6 +81,8 @@ class Offloadable(Prepared):
             return None
         if modes.may_be_recomputed():  # the hooks may read what is saved
             copies.fetch()
+        of_plan = operands[self._plan.start : self._plan.stop]
+        copies.plan = {key_of(each) for each in of_plan if isinstance(each, Tensor)}
         if self._has_parts:
             return [_Made(made, copies) for made in results]
         if variant.tape is None:
@@ -195,8 +197,10 @@ def _attach(outputs: Sequence[Tensor], copies: Copies) -> None:
     """Gives their node the copies of what it has saved."""
     node: Any = next((each.grad_fn for each in outputs if each.grad_fn is not None), None)
     if node is not None:
-        held = [] if modes.may_be_recomputed() else copies.held_for(node.saved_tensors)
-        node.resident = _Resident(copies.destination, held)
+        saved = [] if modes.may_be_recomputed() else node.saved_tensors
+        held = copies.held_for(saved)
+        plan = [place for place, x in enumerate(saved) if key_of(x) in copies.plan]
+        node.resident = _Resident(copies.destination, held, frozenset(plan))
 
 
 @dataclass
@@ -205,6 +209,8 @@ class _Resident:
 
     destination: Destination
     held: list[Held | None]
+    plan: frozenset[int]
+    """The places of the saved tensors that nothing ever writes to."""
 
     def backward(self, variant: Any, operands: list[Any], first_saved: int) -> Any:
         """The gradients. Or else None, and no saved tensor is hollow any longer."""
@@ -217,13 +223,15 @@ class _Resident:
             self.held = []
         is_plain = not (torch.is_grad_enabled() or modes.needs_operators() or modes.is_watched())
         if is_plain and tape.is_recordable:
-            function = _Function(f"{variant.name} backward", tape.backward, _is_integer, _all)
-            ran, found = _attempt(tape, function, operands, copies, _How(False, None, bool))
+            function = _Function(
+                f"{variant.name} backward",
+                tape.backward,
+                lambda place, x: place - first_saved in self.plan or not x.is_floating_point(),
+                _all,
+            )
+            how = _How(False, None, bool)
+            ran, found = _attempt((tape, self.plan), function, operands, copies, how)
             if ran is not None:
                 return found
         copies.fetch([each for each in saved if isinstance(each, Tensor)])
         return None
-
-
-def _is_integer(place: int, operand: Buffer) -> bool:
-    return not operand.is_floating_point()

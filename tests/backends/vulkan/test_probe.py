@@ -206,6 +206,13 @@ def test_host_import_takes_more_than_the_extension(
     assert ("host_import" in physical._describe().features) == imports
 
 
+@pytest.mark.parametrize("subgroup_size", [16, 32])
+def test_sums_take_at_most_half_the_registers_of_intels_xe2(monkeypatch, subgroup_size):
+    sizes = {"subgroup_size": subgroup_size, "min_subgroup_size": 16}
+    tile = chosen_tile(monkeypatch, "coopmat", vendor=0x8086, **sizes)
+    assert 4 * tile.height * tile.width // (tile.threads // subgroup_size) == 4096
+
+
 def test_tiled_fits_the_least_that_vulkan_guarantees(monkeypatch):
     tile = chosen_tile(monkeypatch, "tiled", max_threads=128, shared_bytes=16384)
     assert tile.threads <= 128
