@@ -53,7 +53,7 @@ def opsdispatch_backends() -> list[Backend]:
             features=features,
             dtypes=dtypes,
             cannot=partial(_cannot, tier),
-            should_not=partial(cost.product_should_not, tier),
+            should_not=cost.product_should_not,
             build=partial(build, tier),
         )
         for op, build in _PRODUCTS.items()

@@ -7,18 +7,14 @@ import torch
 
 from opsdispatch.backends.vulkan.runtime.variant import PLAIN_THREADS
 
-# Whether a call is worth its transfers; see ops/cost.py. Fitted to
-# `make bench ARGS=vulkan-transfers` with 1 and 16 threads.
-LATENCY_SECONDS = 0.6e-3
-BYTES_PER_SECOND = 10.5e9  # through the staging copies and the bus
-BYTES_PER_THREAD_SECOND = 2.5e9  # of a staging copy
-PRODUCT_FLOPS = 100e9  # of one thread of the CPU
-THREAD_POWER = 0.8  # how that grows with their number
+# Whether a call is worth its transfers; see ops/cost.py. The rates themselves are measured.
+CALIBRATION_NODES = 1 << 16  # their rows must outgrow the CPU's caches
+SLOW_CPU_COSTS = 5e-11, 5e-10, 1e-9, 2e-10  # with these, a call must take the time below
+LEAST_WEIGHED_SECONDS = 10e-3  # to be worth measuring the real ones
+LEAST_INTENSITY = 48  # and a product so many multiply-adds for each number that it moves
 AMX_GAIN = 2.5
-DELTA_FLOPS_PER_THREAD = 55e9
-DELTA_SLOWDOWN = 1.4  # of its transfers, beside a product's
-# Cautious guesses, by whether the GPU is discrete and whether the tier has matrix units.
-GPU_FLOPS = {(True, True): 30e12, (True, False): 8e12, (False, True): 1e12, (False, False): 0.1e12}
+DELTA_CPU_FACTOR = 1.8  # the CPU's time for a multiply-add, over a product's
+DELTA_SLOWDOWN = 1.4  # of its uploads, beside a product's
 
 # Batches; see runtime/stream.py.
 BATCH_BYTES = 32 << 20
@@ -41,10 +37,10 @@ ATTENTION_LEAST_LANES = 4  # a head has this many before a lane takes a second v
 ATTENTION_SLOTS = 2  # and a lane this many vectors before the head takes more lanes
 
 # Whether a layer is worth its transfers; see layer/rates.py.
-CALIBRATION_NODES = 1 << 16  # their rows must outgrow the CPU's caches
-SLOW_CPU_COSTS = 5e-11, 5e-10, 1e-9, 2e-10  # with these, it must take the time below
-LEAST_LAYER_SECONDS = 10e-3  # to be worth measuring the real ones
 TRAINING_WORK = 2.5  # both passes, over the forward pass
+# The estimates flatter a GPU by about this much. Real layers find some of their memory in the CPU's
+# caches, and a backward pass makes a submission for each node type.
+LEAST_LAYER_GAIN = 2
 SECONDS_PER_TENSOR = 5e-6  # that the host takes for each tensor or dispatch of a program
 
 # The scans; see ops/scan_tiling.py.

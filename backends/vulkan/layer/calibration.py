@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,11 +12,10 @@ import opsdispatch
 from opsdispatch.backends.vulkan import tuning
 from opsdispatch.backends.vulkan.layer import attention, elementwise, products, sums
 from opsdispatch.backends.vulkan.layer.builder import Workspace
+from opsdispatch.backends.vulkan.layer.offload import Offload
 from opsdispatch.backends.vulkan.layer.rates import Costs, Rates
+from opsdispatch.backends.vulkan.runtime import probe
 from opsdispatch.plugin import Problem
-
-if TYPE_CHECKING:
-    from opsdispatch.backends.vulkan.layer.offload import Offload
 
 VERSION = 1
 """Of the method. Rates that another has measured are not used."""
@@ -38,7 +37,8 @@ def _seconds(call: Callable[[], object]) -> float:
     return min(times)
 
 
-def measure(offload: "Offload", threads: int) -> Rates:
+def measure(index: int, threads: int) -> Rates:
+    offload = Offload(probe.probe()[index])
     torch.set_num_threads(threads)  # OpenMP keeps a count for each thread
     nodes, random = tuning.CALIBRATION_NODES, torch.Generator().manual_seed(0)
     on_host: Any = {"device": "cpu", "generator": random}
@@ -80,7 +80,7 @@ def _on_cpu(x: Tensor, sources: Tensor) -> list[float]:
     return _without_writing(list(map(_seconds, calls)))
 
 
-def _on_gpu(offload: "Offload", x: Tensor, sources: Tensor, latency: float) -> list[float]:
+def _on_gpu(offload: Offload, x: Tensor, sources: Tensor, latency: float) -> list[float]:
     ptr, whole = torch.arange(len(x) + 1, device="cpu") * _DEGREE, sources.new_tensor([0, len(x)])
     tensors = x, x.new_ones(_WIDTH, _WIDTH), ptr, sources.int(), whole
     rows, weight, offsets, index, type_ptr = inputs = [Workspace(t.shape, t.dtype) for t in tensors]

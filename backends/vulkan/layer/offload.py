@@ -35,7 +35,7 @@ class Offload:
     def is_worth_it(
         self, programs: Sequence[tuple[Program, Sequence[int]]], up: int, down: int, trains: bool
     ) -> bool:
-        return rates.is_worth_it(self, programs, up, down, trains)
+        return rates.is_worth_it(self.device.index, programs, up, down, trains)
 
     def run(
         self, program: Program, numbers: Sequence[int], inputs: Sequence["Copy"]

@@ -1,4 +1,4 @@
-"""Whether a layer is quicker on the GPU than on the CPU, by rates measured on this machine.
+"""The speeds of this machine's CPU, GPU and bus, and whether a layer is quicker on the GPU.
 
 They are measured once for each GPU and number of threads, and kept in the cache.
 """
@@ -14,10 +14,9 @@ import torch
 
 from opsdispatch.backends.vulkan import tuning
 from opsdispatch.backends.vulkan.layer.builder import Work
-from opsdispatch.backends.vulkan.runtime import cache, probe
+from opsdispatch.backends.vulkan.runtime import cache, devices, probe
 
 if TYPE_CHECKING:
-    from opsdispatch.backends.vulkan.layer.offload import Offload
     from opsdispatch.backends.vulkan.layer.program import Program
 
 
@@ -44,31 +43,38 @@ class Rates(NamedTuple):
 
 
 def is_worth_it(
-    offload: "Offload",
+    index: int,
     programs: Sequence[tuple["Program", Sequence[int]]],
     up: int,
     down: int,
     trains: bool,
 ) -> bool:
     works = [program.work(numbers) for program, numbers in programs]
-    if sum(map(Costs(*tuning.SLOW_CPU_COSTS).of, works)) < tuning.LEAST_LAYER_SECONDS:
-        return False
-    if (rates := rates_of(offload, torch.get_num_threads())) is None:
+    if (rates := rates_for(index, works)) is None:
         return False
     # A backward pass moves about as much as the forward pass, and does more work.
     work_factor, bus_factor = (tuning.TRAINING_WORK, 2) if trains else (1, 1)
     cpu, gpu = (work_factor * sum(map(costs.of, works)) for costs in (rates.cpu, rates.gpu))
     handled = sum(program.size for program, _ in programs) * tuning.SECONDS_PER_TENSOR
     moving = up * rates.up + down * rates.down + len(programs) * rates.latency + handled
-    return gpu + bus_factor * moving < cpu
+    return tuning.LEAST_LAYER_GAIN * (gpu + bus_factor * moving) < cpu
+
+
+def rates_for(index: int, works: Sequence[Work]) -> Rates | None:
+    """Those of the device of that index, unless the work is too little for any GPU to help."""
+    if sum(map(Costs(*tuning.SLOW_CPU_COSTS).of, works)) < tuning.LEAST_WEIGHED_SECONDS:
+        return None
+    if devices.has_stopwatch(index):  # whose thread holds the device, and would wait for ever
+        return None
+    return rates_of(index, torch.get_num_threads())
 
 
 @functools.lru_cache(maxsize=64)
-def rates_of(offload: "Offload", threads: int) -> Rates | None:
+def rates_of(index: int, threads: int) -> Rates | None:
     """None if they cannot be measured. Only a process that has to measure opens the device."""
     from opsdispatch.backends.vulkan.layer import calibration
 
-    identity = probe.adapters()[offload.device.index].identity
+    identity = probe.adapters()[index].identity
     key = f"{identity}-{threads}-{calibration.VERSION}.rates"
     if kept := cache.load(key):
         cpu, gpu, *rest = json.loads(kept)
@@ -76,9 +82,9 @@ def rates_of(offload: "Offload", threads: int) -> Rates | None:
     try:
         # On a thread of its own, where none of the caller's modes applies or listens.
         with ThreadPoolExecutor(1) as thread:
-            rates = thread.submit(calibration.measure, offload, threads).result()
+            rates = thread.submit(calibration.measure, index, threads).result()
     except RuntimeError as error:
-        message = f"opsdispatch: layers stay on the CPU, since timing the GPU failed: {error}"
+        message = f"opsdispatch: `auto` leaves Vulkan out, since timing it failed: {error}"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
         return None
     cache.store(key, json.dumps(rates).encode())

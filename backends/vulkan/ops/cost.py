@@ -1,38 +1,43 @@
 """Estimates whether a call is quicker on the GPU, transfers included, than on the CPU."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 
 from opsdispatch._compat.tensors import has_amx
 from opsdispatch.backends.vulkan import tuning
-from opsdispatch.backends.vulkan.runtime import probe
+from opsdispatch.backends.vulkan.layer.builder import Work
+from opsdispatch.backends.vulkan.layer.rates import rates_for
 from opsdispatch.plugin import Device, Problem
 
 _TYPICAL = 0.75  # of a Problem's powers of two
 
 
-def _unless_quicker(
-    cpu: float, flops: float, moved: float, on_matrices: bool, device: Device
-) -> Iterator[str]:
-    is_discrete = probe.adapters()[device.index].kind == "discrete"
-    gpu = tuning.LATENCY_SECONDS + flops / tuning.GPU_FLOPS[is_discrete, on_matrices]
-    gpu += moved / min(
-        tuning.BYTES_PER_SECOND, tuning.BYTES_PER_THREAD_SECOND * torch.get_num_threads()
-    )
+def _unless_quicker(device: Device, work: Work, up: float, cpu_factor: float) -> Iterator[str]:
+    """All that is written comes down. The CPU's multiply-adds take so many times a product's."""
+    if "software" in device.features:  # which `auto` never takes, so it need not be timed
+        return
+    if (rates := rates_for(device.index, [work])) is None:
+        yield "is too small to repay its transfers, or the device could not be timed"
+        return
+    cpu = rates.cpu.of(replace(work, multiplied=cpu_factor * work.multiplied))
+    gpu = rates.latency + rates.gpu.of(work) + up * rates.up + work.written * rates.down
     if gpu >= cpu:
         yield f"would take about {gpu * 1e3:.1f} ms with the transfers, and the CPU {cpu * 1e3:.1f}"
 
 
-def product_should_not(tier: str, problem: Problem, device: Device) -> Iterator[str]:
-    k, n, threads = problem.k, problem.n, torch.get_num_threads()
+def product_should_not(problem: Problem, device: Device) -> Iterator[str]:
+    k, n, size = problem.k, problem.n, problem.dtype.itemsize
+    if k * n < tuning.LEAST_INTENSITY * (k + n):
+        yield "moving rows this narrow takes longer than multiplying them on the CPU"
+        return
     rows, segments = _TYPICAL * problem.rows, _TYPICAL * problem.segments
-    flops = 2 * rows * k * n
-    cpu = flops / (tuning.PRODUCT_FLOPS * threads**tuning.THREAD_POWER)
-    if problem.dtype == torch.bfloat16 and has_amx():
-        cpu /= tuning.AMX_GAIN
-    moved = (rows * (k + n) + segments * k * n) * problem.dtype.itemsize
-    yield from _unless_quicker(cpu, flops, moved, tier != "tiled", device)
+    moved = (rows * (k + n) + segments * k * n) * size
+    written = (segments * k if problem.op == "segment_outer" else rows) * n * size
+    factor = 1 / tuning.AMX_GAIN if problem.dtype == torch.bfloat16 and has_amx() else 1
+    work = Work(multiplied=rows * k * n, written=written)
+    yield from _unless_quicker(device, work, moved - written, factor)
 
 
 def sum_should_not(problem: Problem, device: Device) -> Iterator[str]:
@@ -48,16 +53,13 @@ def is_too_short_for_chunks(problem: Problem) -> bool:
 
 
 def delta_should_not(kernel: str, problem: Problem, device: Device) -> Iterator[str]:
-    on_matrices, threads = kernel != "recurrent", torch.get_num_threads()
-    if on_matrices and is_too_short_for_chunks(problem):
+    if kernel != "recurrent" and is_too_short_for_chunks(problem):
         yield "sequences this short are quicker token by token"
-    k, n = problem.k, problem.n
+    k, n, size = problem.k, problem.n, problem.dtype.itemsize
     rows, states = (_TYPICAL * each * problem.heads for each in (problem.rows, problem.segments))
-    flops = 8 * rows * k * n
-    cpu = flops / (tuning.DELTA_FLOPS_PER_THREAD * threads)
-    moved = 2 * rows * (k + n) * problem.dtype.itemsize
-    moved += 4 * states * k * n * (2 if "initial" in problem.flags else 1)
-    yield from _unless_quicker(cpu, flops, tuning.DELTA_SLOWDOWN * moved, on_matrices, device)
+    up = rows * (2 * k + n) * size + 4 * states * k * n * ("initial" in problem.flags)
+    work = Work(multiplied=4 * rows * k * n, written=rows * n * size + 4 * states * k * n)
+    yield from _unless_quicker(device, work, tuning.DELTA_SLOWDOWN * up, tuning.DELTA_CPU_FACTOR)
 
 
 def chunk_states_should_not(problem: Problem, device: Device) -> Iterator[str]:

@@ -95,6 +95,10 @@ def is_open(gpu: "Gpu") -> bool:
     return gpu in _open.values()
 
 
+def has_stopwatch(index: int) -> bool:
+    return getattr(_open.get(index), "stopwatch", None) is not None
+
+
 def close(index: int) -> None:
     with _lock(index):
         if gpu := _open.pop(index, None):

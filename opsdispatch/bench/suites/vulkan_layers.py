@@ -18,12 +18,11 @@ from opsdispatch.bench.harness import beside_stock, whole_model
 from opsdispatch.bench.harness.comparison import Case, Comparison, Contender, Job, compare
 from opsdispatch.bench.harness.settings import Settings
 from opsdispatch.bench.suites.vulkan_kernels import HOST, is_supported, real_gpu
-from opsdispatch.bench.workloads.models import CODEX, MODELS, ModelWorkload, OverRelations
+from opsdispatch.bench.workloads.models import CODEX, MODELS, RGCN, ModelWorkload, OverRelations
 from opsdispatch.bench.workloads.ragged import FLOAT32, Precision
 
 BACKENDS = "cpu", "vulkan", "auto"
 USUAL_MODELS = "hetionet-sage", "hetionet-gat", "mag-gat"
-RGCN = "codex-rgcn"
 _RGCN = ModelWorkload(CODEX, partial(OverRelations, RGCNConv), SAGEConv, (64, 64, 64))
 
 

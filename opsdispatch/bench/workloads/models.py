@@ -25,6 +25,7 @@ from opsdispatch.bench.workloads.sampled import Batch, EdgeType, Schema
 BATCHES = 4
 MIN_SEEDS = 4
 DROPOUT = 0.3
+RGCN = "codex-rgcn"  # the model of the suite rgcn-model, which vulkan-layers takes too
 
 Activation = Callable[[Tensor], Tensor]
 Conv = Callable[..., Module]  # from the widths of its input and its output

@@ -12,7 +12,8 @@ from opsdispatch._compat import modes
 from opsdispatch.core import settings
 from opsdispatch.core.buffers import Buffer
 from opsdispatch.core.offload.copies import Copies, Held, key_of
-from opsdispatch.core.offload.schedule import Declined, OffloadedProgram
+from opsdispatch.core.offload.schedule import NotWorthIt, OffloadedProgram
+from opsdispatch.core.offload.weighing import Weighing
 from opsdispatch.core.prepared import Node, Options, Prepared, is_operand
 from opsdispatch.core.program import MISS, Program
 from opsdispatch.core.recording import Recording
@@ -21,12 +22,14 @@ from opsdispatch.core.tape import Tape
 from opsdispatch.dispatch import selector
 from opsdispatch.dispatch.offloads import Destination, destination_of
 
-LEAST_BYTES = 4 << 20  # of the operands. Below it, even the weighing would cost too much.
-
 _MAX_VARIANTS = 32  # for one key; the oldest goes first
 _CALLS_AFTER_FAILURE = 64  # that stay away from a device whose memory has run out
 
 _variants = selector.Memo()
+
+
+class _Refused(Exception):
+    """The call cannot be offloaded."""
 
 
 class _Function(NamedTuple):
@@ -51,18 +54,30 @@ class Offloadable(Prepared):
     ) -> None:
         super().__init__(*args)
         self._request, self._plan, self._has_parts = request, plan, has_parts
+        self._weighing = Weighing()
 
     def _run(
         self, options: Options, operands: list[Any], with_grad: bool, route: str | None
     ) -> Any:
         if route is None and getattr(operands[0], "is_cpu", False):
             destination = destination_of(str(options[self._request]))
-            if destination is not None and (destination.is_named or _is_large(operands)):
-                results = self._offloaded(destination, options, operands, with_grad)
-                if results is not None:
+            if destination is not None:
+                attempt = self._offloaded if destination.is_named else self._offloaded_if_worth_it
+                if (results := attempt(destination, options, operands, with_grad)) is not None:
                     operands.clear()
                     return results
         return super()._run(options, operands, with_grad, route)
+
+    def _offloaded_if_worth_it(
+        self, destination: Destination, options: Options, operands: list[Any], with_grad: bool
+    ) -> Any:
+        if (call := self._weighing.undecided((options, with_grad), operands)) is None:
+            return None
+        try:
+            return self._offloaded(destination, options, operands, with_grad)
+        except NotWorthIt:
+            call.note_declined()
+            return None
 
     def _offloaded(
         self, destination: Destination, options: Options, operands: list[Any], with_grad: bool
@@ -75,7 +90,7 @@ class Offloadable(Prepared):
         )
         copies, with_grad = Copies(destination), with_grad and not torch.is_inference_mode_enabled()
         trains = bool(self._has_parts and options[-2])  # which says if a backward pass may follow
-        how = _How(with_grad, None if destination.is_named else trains, self._spend_credit)
+        how = _How(with_grad, None if destination.is_named else trains, self._weighing.may_record)
         variant, results = _attempt((self, options), function, operands, copies, how)
         if variant is None:
             return None
@@ -96,11 +111,6 @@ class Offloadable(Prepared):
         if type(made) is _Made:
             _attach([out], made.copies)
         return out
-
-
-def _is_large(operands: list[Any]) -> bool:
-    dense = (x for x in operands if isinstance(x, Tensor) and x.layout == torch.strided)
-    return sum([x.nbytes for x in dense]) >= LEAST_BYTES
 
 
 def _all(results: Any) -> Any:
@@ -136,7 +146,7 @@ class _Variant:
             recording.steps.clear()
         if not any(step.resident_op for step in recording.steps):
             recording.steps.clear()
-            guards = Program(self.name, recording, None, _decline)
+            guards = Program(self.name, recording, None, _refuse)
             self.run: Callable[..., Any] = lambda operands, *_: guards.run(operands)
             return
         shown = function.shown(results)
@@ -151,8 +161,8 @@ class _Variant:
     forward = inputs = exposed = staticmethod(_all)
 
 
-def _decline(operands: list[Any]) -> Any:
-    raise Declined
+def _refuse(operands: list[Any]) -> Any:
+    raise _Refused
 
 
 def _attempt(
@@ -176,21 +186,21 @@ def _attempt(
         results = _run(variant, operands, copies, how)
         assert results is not MISS, "a program must take the operands that it was recorded on"
         return variant, results
-    except Declined:
+    except _Refused:
         return None, None
 
 
 def _run(variant: _Variant, operands: list[Any], copies: Copies, how: _How) -> Any:
     if variant.wait:
         variant.wait -= 1
-        raise Declined
+        raise _Refused
     trains = None if how.trains is None else how.trains or variant.tape is not None
     try:
         with torch.no_grad():
             return variant.run(operands, copies, trains)
     except torch.OutOfMemoryError:
         variant.wait = _CALLS_AFTER_FAILURE
-        raise Declined from None
+        raise _Refused from None
 
 
 def _attach(outputs: Sequence[Tensor], copies: Copies) -> None:

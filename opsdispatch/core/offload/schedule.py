@@ -21,7 +21,7 @@ from opsdispatch.plugin import Offload
 _OUTPUTS = {"segment_outer": 2, "grouped_outer": 2}  # for any other, only the first argument
 
 
-class Declined(Exception):
+class NotWorthIt(Exception):
     """The call is not worth its transfers. Nothing has been done yet."""
 
 
@@ -126,7 +126,7 @@ class OffloadedProgram:
             up += sum([size for _, size in set(map(key_of, given))])
             programs = list(zip(self._programs, numbers, strict=True))
             if not self._offload.is_worth_it(programs, up, down, call.trains):
-                raise Declined
+                raise NotWorthIt
 
     def _submit(
         self,

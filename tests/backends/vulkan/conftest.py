@@ -8,6 +8,7 @@ import warnings
 import pytest
 
 from opsdispatch import explain
+from opsdispatch.backends.vulkan.layer import rates
 from opsdispatch.backends.vulkan.runtime import devices, probe
 from opsdispatch.dispatch.registry import registry
 from opsdispatch.dispatch.selector import forget_choices
@@ -59,6 +60,27 @@ def pretend(gpu, monkeypatch):
         monkeypatch.setattr(gpu, "adapter", dataclasses.replace(gpu.adapter, **fields))
 
     return change
+
+
+@pytest.fixture
+def taken_for_real(gpu, monkeypatch, request):
+    """Has `auto` take the device for a discrete GPU."""
+    card = dataclasses.replace(gpu.adapter, kind="discrete")
+    monkeypatch.setattr(probe, "adapters", lambda: (card,))
+    monkeypatch.setitem(registry()._probed, "vulkan", probe.probe())
+    forget_choices()
+    request.addfinalizer(forget_choices)
+
+
+@pytest.fixture
+def rates_of_an_h200(monkeypatch):
+    """As measured beside 1 or 16 threads of a Xeon."""
+    gpu = rates.Costs(6e-14, 9e-13, 1.3e-12, 1.6e-12)
+    known = {
+        1: rates.Rates(rates.Costs(1.2e-11, 2.2e-10, 4.2e-10, 1.3e-10), gpu, 1.5e-10, 2e-10, 3e-4),
+        16: rates.Rates(rates.Costs(1.2e-12, 1.6e-11, 3.5e-11, 4e-11), gpu, 5e-11, 1.1e-10, 4e-4),
+    }
+    monkeypatch.setattr(rates, "rates_of", lambda index, threads: known[threads])
 
 
 @pytest.fixture

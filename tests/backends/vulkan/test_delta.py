@@ -1,6 +1,5 @@
 """The matrix-state scans' conformance cases, whole and in batches, and their choice of kernel."""
 
-import dataclasses
 import importlib
 from types import SimpleNamespace
 
@@ -17,8 +16,6 @@ from opsdispatch.bench.workloads import ragged as workloads
 from opsdispatch.bench.workloads.delta_inputs import Inputs, Shape
 from opsdispatch.conformance import Status, cases, run_case, targets
 from opsdispatch.dispatch import BackendError, select
-from opsdispatch.dispatch.registry import registry
-from opsdispatch.dispatch.selector import forget_choices
 
 CPU = torch.device("cpu")
 SCAN, CHUNKS = "gated_delta_scan", "chunk_states"
@@ -182,19 +179,15 @@ def test_gradients_stay_on_vulkan(on_vulkan, dtype):
         (1, torch.float16, 8192, "vulkan/coopmat"),
         (1, torch.float32, 8192, "vulkan/recurrent"),
         (1, torch.float16, 1, "cpu/"),
-        (64, torch.float16, 8192, "cpu/"),
+        (16, torch.float16, 16, "cpu/"),
     ],
     ids=str,
 )
 def test_auto_takes_a_real_gpu_only_where_it_pays(
-    adapter, monkeypatch, request, threads, dtype, tokens, expected
+    taken_for_real, rates_of_an_h200, monkeypatch, threads, dtype, tokens, expected
 ):
-    monkeypatch.setattr(probe, "adapters", lambda: (dataclasses.replace(adapter, kind="discrete"),))
-    monkeypatch.setitem(registry()._probed, "vulkan", probe.probe())
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     monkeypatch.setattr(devices, "prepare", lambda *_: None)  # nothing runs
-    request.addfinalizer(forget_choices)
-    forget_choices()
     like = SimpleNamespace(device=CPU, dtype=dtype)
     choice = select("auto", SCAN, like, 256, 256, tokens, 1, ("beta",), 32)
     assert f"{choice.backend}/{choice.kernel}".startswith(expected)

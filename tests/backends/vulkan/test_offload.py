@@ -1,7 +1,6 @@
 """Whole layers that stay on the GPU: what crosses the bus, autograd's ways, faults and leaks."""
 
 import copy
-import dataclasses
 import gc
 import os
 import random
@@ -19,8 +18,8 @@ from opsdispatch.backends.vulkan import tuning
 from opsdispatch.backends.vulkan.layer import calibration, rates
 from opsdispatch.backends.vulkan.layer.offload import Offload
 from opsdispatch.backends.vulkan.runtime import devices, probe
-from opsdispatch.core.offload import layer
-from opsdispatch.dispatch.registry import registry
+from opsdispatch.core import prepared
+from opsdispatch.core.offload import weighing
 from opsdispatch.dispatch.selector import forget_choices
 
 EDGE_TYPES = [("a", "to", "b"), ("b", "to", "a"), ("a", "near", "a")]
@@ -344,18 +343,14 @@ def test_new_graphs_and_dropped_passes_leave_memory_flat(on_vulkan, gpu, is_exha
 
 
 @pytest.fixture
-def real_gpu(gpu, monkeypatch, tmp_path):
-    """Has `auto` take the device for a real one, and weigh even small layers."""
-    card = dataclasses.replace(gpu.adapter, kind="discrete")
-    monkeypatch.setattr(probe, "adapters", lambda: (card,))
-    monkeypatch.setitem(registry()._probed, "vulkan", probe.probe())
+def real_gpu(taken_for_real, monkeypatch, tmp_path, request):
+    """Has `auto` weigh even small layers, by rates that are quickly measured."""
     monkeypatch.setenv("OPSDISPATCH_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(layer, "LEAST_BYTES", 0)
-    monkeypatch.setattr(tuning, "LEAST_LAYER_SECONDS", 0)
+    monkeypatch.setattr(weighing, "LEAST_BYTES", 0)
+    monkeypatch.setattr(tuning, "LEAST_WEIGHED_SECONDS", 0)
     monkeypatch.setattr(tuning, "CALIBRATION_NODES", 64)
-    forget_choices()
-    yield
-    forget_choices()
+    rates.rates_of.cache_clear()
+    request.addfinalizer(rates.rates_of.cache_clear)
 
 
 def backends_of(model, inputs):
@@ -370,6 +365,20 @@ def test_auto_weighs_the_work_of_each_call_against_its_transfers(real_gpu, monke
         inputs = batch(edges=edges)
         assert backends_of(ours, inputs) == {expected}
         assert_alike(step(ours, *inputs), step(stock, *inputs))
+
+
+def test_auto_weighs_a_layer_whatever_other_calls_have_been_recorded(real_gpu, monkeypatch):
+    monkeypatch.setattr(rates, "is_worth_it", lambda *_: True)
+    monkeypatch.setattr(prepared.Prepared, "_spend_credit", lambda _: False)
+    assert backends_of(models("sage")[0], batch(edges=90_000)) == {"vulkan"}
+
+
+def test_a_call_like_one_that_was_declined_is_not_weighed(real_gpu, monkeypatch):
+    weighed, conv = [], accelerate(LAYERS["rgcn"]())
+    monkeypatch.setattr(rates, "is_worth_it", lambda *args: weighed.append(args))
+    for edges, expected in (1000, 1), (1100, 1), (2000, 2), (950, 2):
+        conv(*batch(edges=edges))
+        assert len(weighed) == expected
 
 
 def test_under_auto_a_layer_that_does_not_fit_runs_on_the_cpu(real_gpu, pretend, monkeypatch):
@@ -399,11 +408,19 @@ def test_rates_are_measured_once_and_unseen_by_the_caller(real_gpu, monkeypatch)
 
 def test_a_gpu_that_cannot_be_timed_leaves_layers_on_the_cpu(real_gpu, replace_call):
     replace_call("queues", "vkQueueSubmit", lambda *_: -4)
-    with pytest.warns(RuntimeWarning, match="layers stay on the CPU"):
+    with pytest.warns(RuntimeWarning, match="leaves Vulkan out"):
         assert backends_of(models("rgcn")[0], batch()) == {"cpu"}
 
 
+def test_rates_are_not_measured_under_a_stopwatch(real_gpu, monkeypatch):
+    from opsdispatch.backends.vulkan.runtime import stopwatch
+
+    monkeypatch.setattr(calibration, "measure", lambda *_: pytest.fail("it would never end"))
+    with stopwatch.timing(0, 1):
+        assert rates.rates_for(0, []) is None
+
+
 def test_a_small_layer_is_not_even_weighed(real_gpu, monkeypatch):
-    monkeypatch.setattr(layer, "LEAST_BYTES", 1 << 20)
+    monkeypatch.setattr(weighing, "LEAST_BYTES", 1 << 20)
     monkeypatch.setattr(Offload, "record", lambda *_: pytest.fail("it was recorded"))
     assert backends_of(models("rgcn")[0], batch()) == {"cpu"}

@@ -13,8 +13,6 @@ from opsdispatch.backends.vulkan.ops import cost, tiling
 from opsdispatch.backends.vulkan.runtime import probe
 from opsdispatch.backends.vulkan.runtime.adapter import Adapter, MatrixShape
 from opsdispatch.dispatch import BackendError, select
-from opsdispatch.dispatch.registry import registry
-from opsdispatch.dispatch.selector import forget_choices
 from opsdispatch.plugin import Device, Problem, Unavailable
 
 CPU = torch.device("cpu")
@@ -220,41 +218,33 @@ def test_tiled_fits_the_least_that_vulkan_guarantees(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("kind", "threads", "rows", "dtype", "first_width"),
+    ("threads", "rows", "dtype", "first_width"),
     [
-        ("discrete", 16, 1 << 16, torch.float32, 512),
-        ("discrete", 16, 1 << 16, torch.float16, 256),
-        ("discrete", 1, 1 << 16, torch.float32, 256),
-        ("discrete", 1, 1 << 16, torch.float16, 128),
-        ("discrete", 16, 1 << 7, torch.float32, None),
-        ("integrated", 4, 1 << 16, torch.float32, None),
+        (16, 1 << 16, torch.float32, 512),
+        (16, 1 << 16, torch.float16, 256),
+        (1, 1 << 16, torch.float32, 128),
+        (16, 1 << 7, torch.float32, None),
     ],
 )
 def test_auto_wants_the_gpu_from_where_it_wins(
-    monkeypatch, kind, threads, rows, dtype, first_width
+    rates_of_an_h200, monkeypatch, threads, rows, dtype, first_width
 ):
-    monkeypatch.setattr(probe, "adapters", lambda: (dataclasses.replace(CARD, kind=kind),))
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
-    tier = "tiled" if dtype == torch.float32 else "coopmat"
     base = Problem(op="segment_matmul", device=CPU, dtype=dtype, rows=rows, segments=32)
     widths = [16 << step for step in range(8)]
 
     def is_wanted(width):
         problem = dataclasses.replace(base, k=width, n=width)
-        return not list(cost.product_should_not(tier, problem, Device(name="card")))
+        return not list(cost.product_should_not(problem, Device(name="card")))
 
     expected = [width for width in widths if first_width and width >= first_width]
     assert list(filter(is_wanted, widths)) == expected
 
 
-def test_auto_sends_a_large_product_to_a_real_gpu_and_keeps_a_small_one(gpu, monkeypatch, request):
-    monkeypatch.setattr(
-        probe, "adapters", lambda: (dataclasses.replace(gpu.adapter, kind="discrete"),)
-    )
-    monkeypatch.setitem(registry()._probed, "vulkan", probe.probe())
+def test_auto_sends_a_large_product_to_a_real_gpu_and_keeps_a_small_one(
+    taken_for_real, rates_of_an_h200, monkeypatch
+):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
-    request.addfinalizer(forget_choices)
-    forget_choices()
 
     def chosen(rows):
         x, weight = torch.ones(rows, 512), torch.ones(1, 512, 512)

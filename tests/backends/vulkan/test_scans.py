@@ -1,6 +1,5 @@
 """The scans' conformance cases, whole and in pieces, and by each route that data can take."""
 
-import dataclasses
 import importlib
 import math
 
@@ -14,8 +13,6 @@ from opsdispatch.backends.vulkan.runtime import probe
 from opsdispatch.bench.suites import vulkan_scans
 from opsdispatch.bench.workloads.scan_inputs import Inputs, skewed
 from opsdispatch.conformance import Status, cases, run_case, targets
-from opsdispatch.dispatch.registry import registry
-from opsdispatch.dispatch.selector import forget_choices
 
 OPS = ("scan", "linear_scan")
 
@@ -143,11 +140,7 @@ def test_gradients_stay_on_vulkan(on_vulkan):
 
 
 @pytest.mark.parametrize("function", [scan, lambda x, **options: linear_scan(x, x, **options)])
-def test_auto_keeps_scans_from_a_real_gpu(adapter, monkeypatch, request, function):
-    monkeypatch.setattr(probe, "adapters", lambda: (dataclasses.replace(adapter, kind="discrete"),))
-    monkeypatch.setitem(registry()._probed, "vulkan", probe.probe())
-    request.addfinalizer(forget_choices)
-    forget_choices()
+def test_auto_keeps_scans_from_a_real_gpu(taken_for_real, function):
     (entry,) = explain(function, torch.rand(1 << 14, 64), backend="auto")
     assert "moving the rows takes longer" in str(entry.rejected["vulkan/twopass"])
 
