@@ -12,6 +12,7 @@ from opsdispatch.backends.vulkan.runtime import devices
 from opsdispatch.plugin import Device, Run
 
 if TYPE_CHECKING:
+    from opsdispatch.backends.vulkan.runtime.gpu import Gpu
     from opsdispatch.backends.vulkan.runtime.resident import Copy
 
 
@@ -40,10 +41,10 @@ class Offload:
     def run(
         self, program: Program, numbers: Sequence[int], inputs: Sequence["Copy"]
     ) -> list["Copy"]:
-        index = self.device.index
-        with devices.using(index) as gpu, devices.streaming(index) as stream:
-            self._require(inputs)
-            return program.run(gpu, stream, numbers, inputs)
+        with devices.streaming(self.device.index) as stream:
+            if _are_on(stream.gpu, inputs):
+                return program.run(stream, numbers, inputs)
+        raise self._lost()
 
     def upload(self, tensors: Sequence[Tensor]) -> list["Copy"]:
         from opsdispatch.backends.vulkan.runtime import resident
@@ -57,16 +58,21 @@ class Offload:
         from opsdispatch.backends.vulkan.runtime import resident
 
         with devices.using(self.device.index) as gpu:
-            self._require(copies)
-            resident.transfer(gpu, copies, tensors, goes_up=False)
+            if _are_on(gpu, copies):
+                return resident.transfer(gpu, copies, tensors, goes_up=False)
+        raise self._lost()
 
     def holds(self, copy: "Copy") -> bool:
         return devices.is_open(copy.block.gpu)
 
-    def _require(self, copies: Sequence["Copy"]) -> None:
-        """Another thread's call may have closed the device since the core last asked."""
-        if not all(map(devices.is_open, {each.block.gpu for each in copies})):
-            raise RuntimeError(
-                f"{self.device.name} was lost or interrupted in the middle of this layer; "
-                "the next call will open it afresh"
-            )
+    def _lost(self) -> RuntimeError:
+        """It is raised once the device is let go of, since an error before that closes it."""
+        return RuntimeError(
+            f"{self.device.name} was lost or interrupted in the middle of this layer; "
+            "the next call will find it open afresh"
+        )
+
+
+def _are_on(gpu: "Gpu", copies: Sequence["Copy"]) -> bool:
+    """Another thread's call may have closed the device since the core last asked."""
+    return all(each.block.gpu is gpu for each in copies)

@@ -54,11 +54,12 @@ class Program:
         return Work(*[numbers[place] for place in self._work])
 
     def run(
-        self, gpu: "Gpu", stream: "Stream", numbers: Sequence[int], inputs: Sequence["Copy"]
+        self, stream: "Stream", numbers: Sequence[int], inputs: Sequence["Copy"]
     ) -> list["Copy"]:
         """It makes one submission."""
         from opsdispatch.backends.vulkan.runtime import resident
 
+        gpu = stream.gpu
         addresses, results = np.zeros(self._bases, np.uint64), list["Copy"]()
         addresses[self._inputs] = [each.address for each in inputs]
         for group in self._results:

@@ -1,7 +1,7 @@
 """Buffers: pooled ones on the host and on the device, and tensors imported where they lie."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +21,9 @@ MAX_IDLE_BYTES = {True: 8 << 30, False: 1 << 30}
 
 _MIN_BYTES = 64 << 10
 _FINER_BYTES = 64 << 20  # from here on, a power of two would waste too much
-_USABLE_SHARE = 0.9  # of the device's memory. Some drivers would go on in the host's, slowly.
+# Of the device's memory. Past the first, some drivers would go on in the host's, slowly. The second
+# bounds what outlasts a call, which must leave room for calls that work in pieces.
+_USABLE_SHARE, LASTING_SHARE = 0.9, 0.7
 _MAX_IDLE_BUFFERS = 256  # drivers may stop at 4,096 allocations
 _LOCAL = lib.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT
 _MAPPABLE = lib.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | lib.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT
@@ -38,6 +40,10 @@ class Buffer:
     address: int = 0
     mapped: Any = None
     imported: Tensor | None = None
+
+
+def _on_device(buffers: Iterable[Buffer]) -> int:
+    return sum([each.size for each in buffers if not each.on_host])
 
 
 class Memory:
@@ -60,6 +66,11 @@ class Memory:
     @property
     def allocated_bytes(self) -> int:
         return sum(buffer.size for buffer in self._live)
+
+    def bytes_in_use(self) -> int:
+        """On the device."""
+        self._collect()
+        return _on_device(self._live) - _on_device(self._idle)
 
     def take(self, size: int, on_host: bool) -> Buffer:
         whole = max(_MIN_BYTES, 1 << (size - 1).bit_length())
@@ -148,8 +159,7 @@ class Memory:
         needs = ffi.new("VkMemoryRequirements *")
         lib.vkGetBufferMemoryRequirements(device, buffer.handle, needs)
         kind = self._memory_type(needs.memoryTypeBits & types, needs.size, buffer.on_host)
-        used = 0 if buffer.on_host else sum(each.size for each in self._live if not each.on_host)
-        is_full = used > _USABLE_SHARE * self.capacity
+        is_full = not buffer.on_host and _on_device(self._live) > _USABLE_SHARE * self.capacity
         if kind is None or is_full or (source and needs.size > buffer.size):
             raise VulkanError(doing, lib.VK_ERROR_OUT_OF_DEVICE_MEMORY)
         infos = [

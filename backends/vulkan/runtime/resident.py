@@ -12,7 +12,7 @@ from opsdispatch.backends.vulkan import tuning
 from opsdispatch.backends.vulkan.runtime import queues, staging
 from opsdispatch.backends.vulkan.runtime.api import Handle, VulkanError, ffi, lib
 from opsdispatch.backends.vulkan.runtime.gpu import Gpu
-from opsdispatch.backends.vulkan.runtime.memory import Buffer
+from opsdispatch.backends.vulkan.runtime.memory import LASTING_SHARE, Buffer
 
 _ALIGNMENT = 64
 _THREADED_BYTES = 256 << 10  # a smaller copy is not worth a call into torch
@@ -58,6 +58,8 @@ def pack(gpu: Gpu, sizes: Sequence[int]) -> tuple[list[tuple[int, int]], list[in
 def allocate(gpu: Gpu, sizes: Sequence[int]) -> list[Copy]:
     """They share buffers, since drivers are slow to allocate and may stop at 4,096."""
     places, totals = pack(gpu, sizes)
+    if totals and gpu.memory.bytes_in_use() + sum(totals) > LASTING_SHARE * gpu.memory.capacity:
+        raise VulkanError(f"keep {sum(totals):,} more bytes", lib.VK_ERROR_OUT_OF_DEVICE_MEMORY)
     blocks = [Block(gpu, gpu.memory.take(total, on_host=False)) for total in totals]
     return [Copy(blocks[block], offset) for block, offset in places]
 

@@ -129,7 +129,7 @@ class Stream:
     """The batches of one call, and the buffers that they share."""
 
     def __init__(self, gpu: Gpu) -> None:
-        self._gpu = gpu
+        self.gpu = gpu
         self._pending: collections.deque[Batch] = collections.deque()
         self._shared: list[Buffer] = []
         self.max_buffer_bytes = min(gpu.adapter.max_buffer_bytes, gpu.memory.capacity // 8)
@@ -139,18 +139,18 @@ class Stream:
     def budget(self, least: int = 0) -> int:
         """How many bytes a batch should move, if it would like at least `least`."""
         most = self.max_buffer_bytes // 2
-        return most if self._gpu.stopwatch else min(max(tuning.BATCH_BYTES, least), most)
+        return most if self.gpu.stopwatch else min(max(tuning.BATCH_BYTES, least), most)
 
     @contextlib.contextmanager
     def batch(self) -> Iterator[Batch]:
-        self._drain(0 if self._gpu.stopwatch else queues.IN_FLIGHT - 1)
-        batch = Batch(self._gpu)
+        self._drain(0 if self.gpu.stopwatch else queues.IN_FLIGHT - 1)
+        batch = Batch(self.gpu)
         self._pending.append(batch)
         yield batch
         batch.submit()
 
     def scratch(self, size: int) -> Buffer:
-        self._shared.append(self._gpu.memory.take(size, on_host=False))
+        self._shared.append(self.gpu.memory.take(size, on_host=False))
         return self._shared[-1]
 
     def borrow(self, tensor: Tensor) -> int:
@@ -158,7 +158,7 @@ class Stream:
         fits = tuning.MIN_IMPORT_BYTES <= tensor.nbytes <= self.max_buffer_bytes // 2
         if not (self._imports and fits and staging.is_aligned(tensor)):
             return 0
-        if (buffer := self._gpu.memory.borrow(tensor)) is None:
+        if (buffer := self.gpu.memory.borrow(tensor)) is None:
             return 0
         self._shared.append(buffer)
         return buffer.address
@@ -174,15 +174,15 @@ class Stream:
     def _drain(self, left: int) -> None:
         while len(self._pending) > left:
             self._pending[0].finish()
-            self._gpu.memory.give_back(self._pending.popleft().buffers)
+            self.gpu.memory.give_back(self._pending.popleft().buffers)
 
     def finish(self) -> None:
         self._drain(0)
 
     def release(self) -> None:
-        memory = self._gpu.memory
+        memory = self.gpu.memory
         if self._pending:  # after an error, the device may still be writing to the tensors
-            result = lib.vkDeviceWaitIdle(self._gpu.device)
+            result = lib.vkDeviceWaitIdle(self.gpu.device)
             if result not in (lib.VK_SUCCESS, lib.VK_ERROR_DEVICE_LOST):
                 return  # the buffers stay out of use until the device is closed
         for batch in self._pending:

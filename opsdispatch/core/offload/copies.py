@@ -1,7 +1,7 @@
 """Which host tensors have a copy on the device during one call, and which have only that.
 
 A tensor is *hollow* while its values are on the device alone. Its host memory is never touched, so
-it takes address space and no pages. No hollow tensor reaches the caller.
+it takes address space and no pages. Only an autograd node may keep one.
 """
 
 from collections.abc import Iterable, Sequence
@@ -32,6 +32,11 @@ def key_of(tensor: Tensor) -> Key:
     return tensor.data_ptr(), tensor.nbytes
 
 
+def forget_plans() -> None:
+    """Makes room on the devices. Later calls send the plans that they need again."""
+    _of_plans.clear()
+
+
 class Copies:
     def __init__(self, destination: Destination) -> None:
         self.destination, self._offload = destination, destination.offload
@@ -53,7 +58,7 @@ class Copies:
     def upload_plan(self, tensors: Sequence[Tensor]) -> None:
         """For tensors that nothing writes to, whose copies later calls may use too."""
         new = []
-        for tensor in tensors:
+        for tensor in filter(Tensor.numel, tensors):  # all empty ones share a copy, in any block
             kind, copy = _of_plans.get(tensor, (None, None))
             if kind == self._kind_of(tensor) and self._offload.holds(copy):
                 self._copies[key_of(tensor)] = copy
@@ -96,9 +101,15 @@ class Copies:
     def take_back(self, saved: Sequence[Tensor], held: Sequence[Held | None], name: str) -> None:
         """Undoes `held_for`. A tensor whose `.data` has been replaced gets a new copy."""
         for tensor, own in zip(saved, held, strict=False):
-            if own is None or own.key != key_of(tensor):
+            if own is None:
                 continue
-            if self._offload.holds(own.copy):
+            if own.key != key_of(tensor):
+                if own.is_hollow:
+                    raise RuntimeError(
+                        f"{name}: a hook has replaced a saved tensor whose values were only on "
+                        f"{self.destination.name}; use saved_tensors_hooks around the forward pass"
+                    )
+            elif self._offload.holds(own.copy):
                 self._tensors.append(tensor)
                 self._copies[own.key] = own.copy
                 if own.is_hollow:

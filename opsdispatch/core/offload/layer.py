@@ -11,7 +11,7 @@ from torch import Tensor
 from opsdispatch._compat import modes
 from opsdispatch.core import settings
 from opsdispatch.core.buffers import Buffer
-from opsdispatch.core.offload.copies import Copies, Held, key_of
+from opsdispatch.core.offload.copies import Copies, Held, forget_plans, key_of
 from opsdispatch.core.offload.schedule import NotWorthIt, OffloadedProgram
 from opsdispatch.core.offload.weighing import Weighing
 from opsdispatch.core.prepared import Node, Options, Prepared, is_operand
@@ -200,6 +200,7 @@ def _run(variant: _Variant, operands: list[Any], copies: Copies, how: _How) -> A
             return variant.run(operands, copies, trains)
     except torch.OutOfMemoryError:
         variant.wait = _CALLS_AFTER_FAILURE
+        forget_plans()
         raise _Refused from None
 
 
@@ -218,7 +219,8 @@ class _Resident:
     """What an autograd node has on a device. It dies with the node, or its last backward pass."""
 
     destination: Destination
-    held: list[Held | None]
+    held: list[Held | None] | None
+    """None once a backward pass has taken it, even if that was cut short."""
     plan: frozenset[int]
     """The places of the saved tensors that nothing ever writes to."""
 
@@ -227,10 +229,15 @@ class _Resident:
         if torch.compiler.is_compiling():  # not a decorator, which would import the compiler
             eager = torch.compiler.disable(_Resident.backward)
             return eager(self, variant, operands, first_saved)
+        if self.held is None:
+            raise RuntimeError(
+                f"{variant.name}: an earlier backward pass has freed what this one needs from "
+                f"{self.destination.name}; run the forward pass again, or pass retain_graph=True"
+            )
         tape, saved, copies = variant.tape, operands[first_saved:], Copies(self.destination)
         copies.take_back(saved, self.held, variant.name)
         if not modes.keeps_autograd_graph():
-            self.held = []
+            self.held = None
         is_plain = not (torch.is_grad_enabled() or modes.needs_operators() or modes.is_watched())
         if is_plain and tape.is_recordable:
             function = _Function(

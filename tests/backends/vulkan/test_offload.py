@@ -275,10 +275,63 @@ def test_a_layer_that_does_not_fit_runs_in_pieces(bus, gpu, monkeypatch, name, f
     assert devices.is_open(gpu)
 
 
+@pytest.mark.parametrize("failing", range(1, 8))
+def test_a_lack_of_memory_at_any_point_spares_the_earlier_layers(bus, gpu, monkeypatch, failing):
+    from opsdispatch.backends.vulkan.runtime.api import VulkanError
+
+    (ours, stock), (xs, edges), take, taken = models("rgcn"), batch(), gpu.memory.take, []
+    earlier = ours(xs, edges)
+
+    def failing_once(size, on_host):
+        taken.append(size)
+        if len(taken) == failing:
+            raise VulkanError("allocate", -2)
+        return take(size, on_host)
+
+    monkeypatch.setattr(gpu.memory, "take", failing_once)
+    later = ours(xs, edges)
+    forget_choices()
+    assert len(taken) > failing and devices.is_open(gpu)
+    for out in earlier, later:
+        assert_alike((out, gradients(ours, out, xs)), step(stock, xs, edges))
+
+
+def test_plans_give_way_when_they_have_filled_the_device(bus, gpu, monkeypatch):
+    monkeypatch.setattr(gpu.memory, "capacity", bytes_in_use(gpu) + (4 << 20))
+    x = torch.randn(9, 4)
+    plans = [Edges(torch.randint(9, (2, 40)), (9, 9)) for _ in range(150)]
+    for edges in plans:
+        assert_alike(edge_sum(x, edges), edge_sum(x, edges, backend="cpu"))
+    forget_choices()
+    assert 60 < len(bus.runs) < len(plans)
+
+
+def test_a_backward_pass_that_was_cut_short_cannot_be_repeated(bus, monkeypatch):
+    out, original = accelerate(LAYERS["rgcn"]())(*batch())["a"], Offload.upload
+
+    def interrupted(*_):
+        monkeypatch.setattr(Offload, "upload", original)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Offload, "upload", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        out.backward(torch.ones_like(out))
+    with pytest.raises(RuntimeError, match="an earlier backward pass has freed"):
+        out.backward(torch.ones_like(out))
+
+
+def test_a_hook_on_one_saved_tensor_is_refused(bus):
+    out = accelerate(LAYERS["rgcn"]())(*batch())["a"]
+    for saved in out.grad_fn._raw_saved_tensors:
+        saved.register_hooks(torch.clone, lambda x: x)
+    with pytest.raises(RuntimeError, match="a hook has replaced a saved tensor"):
+        out.sum().backward()
+
+
 def test_the_device_is_never_filled_to_the_brim(gpu, monkeypatch):
     monkeypatch.setattr(gpu.memory, "capacity", bytes_in_use(gpu) + (8 << 20))
     offload, megabyte, copies = Offload(probe.probe()[0]), [torch.zeros(1 << 18)], []
-    with pytest.raises(torch.OutOfMemoryError, match="could not allocate"):
+    with pytest.raises(torch.OutOfMemoryError, match="could not keep"):
         for _ in range(9):
             copies += offload.upload(megabyte)
     del copies[-1]
