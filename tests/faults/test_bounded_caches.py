@@ -44,6 +44,6 @@ def test_no_function_with_arguments_remembers_without_limit():
         and node.args.args
         and any(ast.unparse(decorator) in unlimited for decorator in node.decorator_list)
     ]
-    # One for each GPU, and one for each type of the Vulkan API.
-    assert set(found) <= {"open_gpu", "_declaration"}
+    # The first two keep an entry for each GPU, and the last one for each type of the Vulkan API.
+    assert set(found) <= {"open_gpu", "_side_stream", "_declaration"}
     assert "open_gpu" in found

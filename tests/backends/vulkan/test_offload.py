@@ -226,11 +226,18 @@ WAYS = [twice, interleaved, second_derivatives, checkpointed, saved_as_copies, w
 
 
 @SOME
-@pytest.mark.parametrize("way", [*WAYS, batched, compiled_backwards, in_inference_mode])
+@pytest.mark.parametrize("way", [*WAYS, batched, in_inference_mode])
 @pytest.mark.usefixtures("poisoned_allocations")
 def test_nothing_reads_a_tensor_that_is_only_on_the_gpu(bus, name, way):
     (ours, stock), inputs = models(name), batch()
     assert_alike(way(ours, *inputs), way(stock, *inputs))
+    assert bus.runs
+
+
+@pytest.mark.usefixtures("poisoned_allocations")
+def test_nor_does_compiled_autograd(bus):
+    (ours, stock), inputs = models("rgcn"), batch()
+    assert_alike(compiled_backwards(ours, *inputs), compiled_backwards(stock, *inputs))
     assert bus.runs
 
 

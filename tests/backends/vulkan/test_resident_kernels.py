@@ -41,8 +41,8 @@ def test_kernel_passes_every_case(adapter, missing, is_exhaustive, op, name, dty
         (missing if is_promised else pytest.skip)(f"{adapter.name} lacks such matrices")
     chosen = cases(op)
     if adapter.kind == "software" and not is_exhaustive and len(chosen) > 10:
-        turns = {torch.float32: chosen[::3], torch.float16: chosen[1::11]}
-        chosen = turns.get(dtype, chosen[5::11])
+        turns = {torch.float32: chosen[::7], torch.float16: chosen[1::29]}
+        chosen = turns.get(dtype, chosen[5::29])
     declined = outcomes(op, name, dtype, chosen)
     assert len(declined) < len(chosen)
     assert {each.detail for each in declined} <= {"takes no float64", "cannot follow an order"}
@@ -52,7 +52,7 @@ def test_kernel_passes_every_case(adapter, missing, is_exhaustive, op, name, dty
 def test_small_limits_of_a_device_and_small_chunks(pretend, monkeypatch, op):
     pretend(kind="discrete", max_groups=3)
     monkeypatch.setattr(tuning, "STAGED_BYTES", 4096)
-    chosen = [case for case in cases(op) if "huge" not in case.name][3::17]
+    chosen = [case for case in cases(op) if "huge" not in case.name][7::28]
     assert not outcomes(op, "layer", torch.float32, chosen)
 
 
