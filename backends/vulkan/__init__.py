@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from functools import partial
 
-import torch
-
 from opsdispatch.backends.vulkan import layer
 from opsdispatch.backends.vulkan.layer.offload import Offload
 from opsdispatch.backends.vulkan.ops import (
@@ -22,13 +20,6 @@ from opsdispatch.backends.vulkan.runtime.probe import probe as list_devices
 from opsdispatch.backends.vulkan.runtime.variant import TYPES
 from opsdispatch.plugin import API_VERSION, Backend, Device, Kernel, Problem, hookimpl
 
-_HALVES = (torch.float16, torch.bfloat16)
-# They outrank the CPU's kernels, so under `auto` it is `cost` that decides.
-_TIERS = [
-    ("coopmat2", 100, ["coopmat2.workgroup"], _HALVES),
-    ("coopmat", 98, ["coopmat.f16"], _HALVES),
-    ("tiled", 96, [], tuple(TYPES)),
-]
 _PRODUCTS = {"segment_matmul": segment_matmul.build, "segment_outer": segment_outer.build}
 _SUMS = {"segment_sum": segment_sum.build, "gathered_dot": gathered_dot.build}
 _MAX_WIDTH = 1 << 20  # rows are never cut, and a few of them must fit in a batch
@@ -57,7 +48,7 @@ def opsdispatch_backends() -> list[Backend]:
             build=partial(build, tier),
         )
         for op, build in _PRODUCTS.items()
-        for tier, rank, features, dtypes in _TIERS
+        for tier, rank, features, dtypes in tiling.TIERS
     ]
     kernels += [
         Kernel(

@@ -6,19 +6,12 @@ They record into a `Builder`, which `offload` gives them before the arguments of
 from collections.abc import Callable, Iterator
 from functools import partial
 
-import torch
-
 from opsdispatch.backends.vulkan.layer import attention, elementwise, products, sums
 from opsdispatch.backends.vulkan.ops import tiling
 from opsdispatch.backends.vulkan.runtime import devices
 from opsdispatch.backends.vulkan.runtime.variant import TYPES
 from opsdispatch.plugin import Device, Kernel, Problem, Run
 
-_HALVES = (torch.float16, torch.bfloat16)
-_TIERS = [
-    ("coopmat2", 100, ["coopmat2.workgroup"], _HALVES),
-    ("coopmat", 98, ["coopmat.f16"], _HALVES),
-]
 _PRODUCTS: dict[str, Callable[..., None]] = {
     "segment_matmul": products.segment_matmul,
     "segment_outer": products.segment_outer,
@@ -51,32 +44,31 @@ def _build(record: Callable[..., None], *options: object) -> Run:
     return partial(record, *options)
 
 
-def _kernel(op: str, name: str, build: Callable[..., Run], **fields: object) -> Kernel:
-    usual = {
-        "rank": 96,
-        "dtypes": tuple(TYPES),
-        "cannot": partial(_cannot, None),
-        "features": ["subgroup.shuffle"] * op.startswith("typed_attention"),
-        "fills_leftover": op == "segment_matmul",
-        "extensions": ["index32", "spare"],
-    }
-    return Kernel(op=op, name=name, build=build, resident=True, **usual | fields)  # type: ignore[arg-type]
-
+_kernel = partial(Kernel, resident=True, extensions=["index32", "spare"])
 
 KERNELS = [
-    *[_kernel(op, "layer", partial(_build, record)) for op, record in _OTHERS.items()],
-    *[_kernel(op, "layer", partial(_build, record, "tiled")) for op, record in _PRODUCTS.items()],
-    *[
-        _kernel(
-            op,
-            f"layer-{tier}",
-            partial(_build, record, tier),
-            rank=rank,
-            features=features,
-            dtypes=dtypes,
-            cannot=partial(_cannot, tier),
-        )
-        for op, record in _PRODUCTS.items()
-        for tier, rank, features, dtypes in _TIERS
-    ],
+    _kernel(
+        op=op,
+        name="layer",
+        rank=96,
+        features=["subgroup.shuffle"] * op.startswith("typed_attention"),
+        dtypes=tuple(TYPES),
+        cannot=partial(_cannot, None),
+        build=partial(_build, record),
+    )
+    for op, record in _OTHERS.items()
+]
+KERNELS += [
+    _kernel(
+        op=op,
+        name="layer" if tier == "tiled" else f"layer-{tier}",
+        rank=rank,
+        features=features,
+        dtypes=dtypes,
+        cannot=partial(_cannot, None if tier == "tiled" else tier),
+        build=partial(_build, record, tier),
+        fills_leftover=op == "segment_matmul",
+    )
+    for op, record in _PRODUCTS.items()
+    for tier, rank, features, dtypes in tiling.TIERS
 ]

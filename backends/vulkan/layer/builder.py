@@ -4,6 +4,7 @@ The operands are stand-ins. A number or an address that depends on one becomes a
 run fills in.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -51,10 +52,7 @@ class Workspace:
         return self
 
     def numel(self) -> Any:
-        count = 1
-        for size in self.shape:
-            count = count * size
-        return count
+        return math.prod(self.shape)
 
     def element_size(self) -> int:
         return self.dtype.itemsize

@@ -1,6 +1,5 @@
 """A recorded layer, and how a run finds memory for it and fills in its tables."""
 
-import dataclasses
 import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -41,9 +40,7 @@ class Program:
         self._inputs = [builder.base_of(each).number for each in inputs]
         self._results = list(map(sized, results))
         self._bases, self._dispatches = len(builder.bases), builder.dispatches
-        self._work = [
-            builder.place_of(vars(builder.work)[f.name]) for f in dataclasses.fields(Work)
-        ]
+        self._work = list(map(builder.place_of, vars(builder.work).values()))
         self._words = np.array(builder.words, np.uint32)
         self._numbers = np.array(builder.number_patches, np.int64).reshape(-1, 2).T
         self._addresses = np.array(builder.address_patches, np.int64).reshape(-1, 3).T

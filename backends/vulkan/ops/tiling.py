@@ -10,6 +10,15 @@ from opsdispatch.backends.vulkan.runtime.adapter import INTEL, Adapter
 from opsdispatch.backends.vulkan.runtime.variant import TYPES, Variant, name_of, padded
 from opsdispatch.plugin import Device, Problem
 
+_HALVES = (torch.float16, torch.bfloat16)
+# Each one's name, rank, features and dtypes. They outrank the CPU's kernels, so under `auto` it is
+# the cost that decides.
+TIERS = [
+    ("coopmat2", 100, ["coopmat2.workgroup"], _HALVES),
+    ("coopmat", 98, ["coopmat.f16"], _HALVES),
+    ("tiled", 96, [], tuple(TYPES)),
+]
+
 _MAX_SUMS_PER_THREAD = 128  # more would not stay in registers
 _MAX_KEPT_DEPTH = 128  # likewise for a weight
 _MAX_SUMS_ON_INTEL = 1024  # of a subgroup, which has 8 KB of registers on Xe2 whatever its size
@@ -133,7 +142,7 @@ def choose(tier: str, problem: Problem, device: Device) -> Tiling:
 def cannot(tier: str, problem: Problem, device: Device) -> Iterator[str]:
     adapter = probe.adapters()[device.index]
     has_tier = tier == "tiled" or adapter.shapes_for(tier, "float16")
-    is_half = problem.dtype in (torch.float16, torch.bfloat16)
+    is_half = problem.dtype in _HALVES
     if has_tier and is_half and not _tiles(tier, problem, adapter):
         yield f"{device.name} lists no {name_of(problem.dtype)} matrices that suit it"
 

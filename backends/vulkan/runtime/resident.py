@@ -13,6 +13,7 @@ from opsdispatch.backends.vulkan.runtime import queues, staging
 from opsdispatch.backends.vulkan.runtime.api import Handle, VulkanError, ffi, lib
 from opsdispatch.backends.vulkan.runtime.gpu import Gpu
 from opsdispatch.backends.vulkan.runtime.memory import LASTING_SHARE, Buffer
+from opsdispatch.backends.vulkan.runtime.variant import ceil_div
 
 _ALIGNMENT = 64
 _THREADED_BYTES = 256 << 10  # a smaller copy is not worth a call into torch
@@ -38,7 +39,7 @@ class Copy(NamedTuple):
 
 
 def _aligned(size: int) -> int:
-    return -(-size // _ALIGNMENT) * _ALIGNMENT
+    return ceil_div(size, _ALIGNMENT) * _ALIGNMENT
 
 
 def pack(gpu: Gpu, sizes: Sequence[int]) -> tuple[list[tuple[int, int]], list[int]]:

@@ -4,11 +4,13 @@ import dataclasses
 import importlib
 import os
 import warnings
+from types import SimpleNamespace
 
 import pytest
 
 from opsdispatch import explain
 from opsdispatch.backends.vulkan.layer import rates
+from opsdispatch.backends.vulkan.layer.offload import Offload
 from opsdispatch.backends.vulkan.runtime import devices, probe
 from opsdispatch.dispatch.registry import registry
 from opsdispatch.dispatch.selector import forget_choices
@@ -112,3 +114,23 @@ def on_vulkan(adapter, monkeypatch):
         return results[0]
 
     return call
+
+
+@pytest.fixture
+def bus(adapter, monkeypatch):
+    """Names Vulkan, and notes its programs and the tensors that go up and come down."""
+    monkeypatch.setenv("OPSDISPATCH_BACKEND", "vulkan")
+    seen = SimpleNamespace(up=[], down=[], runs=[])
+
+    def spy(name, log):
+        original = getattr(Offload, name)
+
+        def noted(self, *args):
+            log.extend([name] if name == "run" else [(x.shape, x.dtype) for x in args[-1]])
+            return original(self, *args)
+
+        monkeypatch.setattr(Offload, name, noted)
+
+    for name, log in ("upload", seen.up), ("download", seen.down), ("run", seen.runs):
+        spy(name, log)
+    return seen
