@@ -76,12 +76,13 @@ def taken_for_real(gpu, monkeypatch, request):
 
 @pytest.fixture
 def rates_of_an_h200(monkeypatch):
-    """As measured beside 1 or 16 threads of a Xeon."""
+    """As measured beside 1 or 16 threads of a Xeon. 64 threads count as four times 16."""
     gpu = rates.Costs(6e-14, 9e-13, 1.3e-12, 1.6e-12)
     known = {
         1: rates.Rates(rates.Costs(1.2e-11, 2.2e-10, 4.2e-10, 1.3e-10), gpu, 1.5e-10, 2e-10, 3e-4),
         16: rates.Rates(rates.Costs(1.2e-12, 1.6e-11, 3.5e-11, 4e-11), gpu, 5e-11, 1.1e-10, 4e-4),
     }
+    known[64] = known[16]._replace(cpu=rates.Costs(*[cost / 4 for cost in known[16].cpu]))
     monkeypatch.setattr(rates, "rates_of", lambda index, threads: known[threads])
 
 

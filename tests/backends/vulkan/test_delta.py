@@ -180,6 +180,7 @@ def test_gradients_stay_on_vulkan(on_vulkan, dtype):
         (1, torch.float32, 8192, "vulkan/recurrent"),
         (1, torch.float16, 1, "cpu/"),
         (16, torch.float16, 16, "cpu/"),
+        (64, torch.float16, 8192, "cpu/"),
     ],
     ids=str,
 )

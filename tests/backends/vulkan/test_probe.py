@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from opsdispatch import explain, segment_matmul
+from opsdispatch.backends.vulkan.layer import rates
 from opsdispatch.backends.vulkan.ops import cost, tiling
 from opsdispatch.backends.vulkan.runtime import probe
 from opsdispatch.backends.vulkan.runtime.adapter import Adapter, MatrixShape
@@ -223,6 +224,7 @@ def test_tiled_fits_the_least_that_vulkan_guarantees(monkeypatch):
         (16, 1 << 16, torch.float32, 512),
         (16, 1 << 16, torch.float16, 256),
         (1, 1 << 16, torch.float32, 128),
+        (1, 1 << 16, torch.float16, 128),
         (16, 1 << 7, torch.float32, None),
     ],
 )
@@ -239,6 +241,15 @@ def test_auto_wants_the_gpu_from_where_it_wins(
 
     expected = [width for width in widths if first_width and width >= first_width]
     assert list(filter(is_wanted, widths)) == expected
+
+
+def test_auto_never_wants_a_gpu_that_is_no_quicker_than_the_cpu(rates_of_an_h200, monkeypatch):
+    usual = rates.rates_of(0, 16)
+    monkeypatch.setattr(rates, "rates_of", lambda *_: usual._replace(gpu=usual.cpu))
+    base = Problem(op="segment_matmul", device=CPU, dtype=torch.float32, rows=1 << 16, segments=32)
+    for width in [16 << step for step in range(8)]:
+        problem = dataclasses.replace(base, k=width, n=width)
+        assert list(cost.product_should_not(problem, Device(name="card")))
 
 
 def test_auto_sends_a_large_product_to_a_real_gpu_and_keeps_a_small_one(
