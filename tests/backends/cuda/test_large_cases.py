@@ -45,6 +45,16 @@ def test_kernel_passes(target):
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=str)
+def test_tiny_and_longer_segments_alternate(target):
+    kind, flag_sets = KINDS[target.op]
+    sizes = (1, 16, 17, 0, 80, 7, 64, 81, 2, 15) * 90
+    takes_odd = target.kernel.name != "wgmma" or (target.dtype == torch.float32 and not target.tf32)
+    for on, (k, n) in zip(flag_sets, [(128, 128), (256, 136), (72, 136 - takes_odd)], strict=True):
+        result = run_case(target, kind(f"{k}x{n}-{on}", sizes, k, n, on, leftover=9))
+        assert result.status is Status.PASSED, str(result)
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=str)
 def test_few_long_segments_are_cut_evenly(target):
     kind, flag_sets = KINDS[target.op]
     case = kind("few", (300_001, 0, 900, 250_000), 16, 8, flag_sets[-1], leftover=5)

@@ -11,6 +11,7 @@
 static_assert(kSplits && kWidth == 128);
 
 constexpr int kSplitThreads = (2 + kConsumers) * kGroupSize;
+constexpr int kFewRows = 16;
 constexpr int kSmallOffset = kHeight * kLineBytes;  // from a big part of the left tile to its small
 
 INLINE unsigned small_part(float value, unsigned big) {
@@ -51,11 +52,13 @@ struct RightTile {
 };
 
 // A warpgroup makes 64 columns of the block's tile, as the rows of a transposed product. A lane
-// holds two neighbouring columns of every fourth pair of rows.
-template <Major Right>
+// holds two neighbouring columns of every fourth pair of rows. Only the first Height rows are made,
+// which is kHeight or kFewRows.
+template <Major Right, int Height = kHeight>
 struct SplitSums {
-  using Instruction = gmma::INSTRUCTION<>;
-  static constexpr int kRows = kHeight / 4, kLoads = 2 * kInstructionsPerStep;
+  using Instruction = cute::conditional_t<Height == kFewRows, gmma::MMA_64x16x8_F32TF32TF32_RS_TN<>,
+                                          gmma::INSTRUCTION<>>;
+  static constexpr int kRows = Height / 4, kLoads = 2 * kInstructionsPerStep;
 
   const int warp;  // among those that multiply
   float values[2 * kRows];
@@ -128,19 +131,35 @@ struct SplitSums {
   }
 
   // Writes the first rows x columns sums to `out`, whose rows have `n` elements. The whole warp
-  // calls out_row(i) for the lanes' i-th rows.
+  // calls out_row(i, r) for a row r that lies in the same eight as row(i).
   template <class OutRow>
   INLINE void store(float* out, int n, int rows, int columns, OutRow out_row) {
-    const bool in_pairs = (reinterpret_cast<u64>(out) | n * sizeof(float)) % sizeof(float2) == 0;
-    const int own = columns - column();
+    if ((reinterpret_cast<u64>(out) | n * sizeof(float)) % sizeof(float2) != 0)
+      return store_singly(out, n, rows, columns, out_row);
     UNROLL
     for (int i = 0; i < kRows; ++i) {
-      float* const to = row_of(out + column(), out_row(i), n);
-      const int count = row(i) < rows ? own : 0;
-      if (in_pairs && count > 0) __stwb(reinterpret_cast<float2*>(to), {value(i, 0), value(i, 1)});
-      if (!in_pairs && count > 0) to[0] = value(i, 0);
-      if (!in_pairs && count > 1) to[1] = value(i, 1);
+      float* const to = row_of(out + column(), out_row(i, row(i)), n);
+      if (row(i) < rows && column() < columns)
+        __stwb(reinterpret_cast<float2*>(to), {value(i, 0), value(i, 1)});
     }
+  }
+
+  // Neighbouring lanes trade a value, so that each has one column of two rows. A store then fills
+  // a stretch of a row, and not every other element of one.
+  template <class OutRow>
+  INLINE void store_singly(float* out, int n, int rows, int columns, OutRow out_row) {
+    const int odd = lane_id() % 2, own = column() + odd;
+    UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      const float traded = __shfl_xor_sync(kAllLanes, odd ? value(i, 0) : value(i, 1), 1);
+      UNROLL
+      for (int second = 0; second < 2; ++second) {
+        const int r = row(i) + 2 * (second - odd);
+        float* const to = row_of(out + own, out_row(i, r), n);
+        if (r < rows && own < columns) *to = second == odd ? value(i, second) : traded;
+      }
+    }
+    __syncwarp();  // `repair` reads what a neighbour has stored
   }
 
   // Splitting makes NaN of any infinity, so a stored sum that is not finite is done again the plain

@@ -45,7 +45,7 @@ struct SplitOuter {
     SplitSums<Major::MN> sums = {warp};
     sums.add_up(ring, steps(), columns, sums_columns, [](int) { return 0.0f; });
     if (sums_columns) sums.store_column_sums(column_sums + left, columns);
-    sums.store(out + left, n, rows, columns, [&](int i) { return unsigned(top + sums.row(i)); });
+    sums.store(out + left, n, rows, columns, [&](int, int r) { return unsigned(top + r); });
     sums.repair(
         rows, columns, [&](int r, int c) { return row_of(out + left + c, top + r, n); },
         [&](int r, int c) { return plain_sum(top + r, left + c); });

@@ -53,18 +53,25 @@ struct SplitProduct {
     }
   }
 
+  // Low tiles are for short segments, and where the types are skewed most of those are tiny.
   INLINE void multiply(Ring& ring, int warp) const {
+    if (kHeight == 64 && rows <= kFewRows) return multiply_first<kFewRows>(ring, warp);
+    multiply_first<kHeight>(ring, warp);
+  }
+
+  template <int Height>
+  INLINE void multiply_first(Ring& ring, int warp) const {
     // The lanes share the order, and load it now so that the stores need not wait for it.
-    unsigned out_rows[kHeight / kWarpSize];
+    unsigned out_rows[ceil_div(Height, kWarpSize)];
     UNROLL
-    for (int i = 0; i < kHeight / kWarpSize; ++i)
+    for (int i = 0; i < ceil_div(Height, kWarpSize); ++i)
       out_rows[i] = row_at(min(i * kWarpSize + lane_id(), rows - 1));
     const int columns = n - left;
-    SplitSums<kWeightLayout> sums = {warp};
+    SplitSums<kWeightLayout, Height> sums = {warp};
     sums.add_up(ring, steps(), columns, false,
                 [&](int c) { return bias && c < columns ? bias[left + c] : initial; });
-    sums.store(out + left, n, rows, columns, [&](int i) {
-      return __shfl_sync(kAllLanes, out_rows[i / 8], sums.row(i) % kWarpSize);
+    sums.store(out + left, n, rows, columns, [&](int i, int r) {
+      return __shfl_sync(kAllLanes, out_rows[i / 8], r % kWarpSize);
     });
     if (k == 0) return;
     sums.repair(
