@@ -1,6 +1,6 @@
 // What every shader shares: buffers by address, the element types, and pieces of segments.
 //
-// The host keeps each buffer within 1 GiB, so 32 bits are enough for every offset. It pads each row
+// The host keeps each buffer within 2 GiB, so 32 bits are enough for every offset. It pads each row
 // to a multiple of 8 elements, so that every access is a whole, aligned vector. The shaders of
 // whole layers define DENSE: they take rows without padding, and orders as int64.
 #extension GL_EXT_buffer_reference : require

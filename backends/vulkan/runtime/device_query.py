@@ -13,7 +13,7 @@ from . import api
 from .adapter import Adapter, MatrixShape
 from .api import NULL, Handle, ffi, lib, struct
 
-MAX_BUFFER_BYTES = 1 << 30  # the shaders' offsets have 32 bits
+MAX_BUFFER_BYTES = 1 << 31  # a driver may hold an offset in bytes in 32 bits, with a sign
 BUFFER_USAGE = (
     lib.VK_BUFFER_USAGE_TRANSFER_SRC_BIT
     | lib.VK_BUFFER_USAGE_TRANSFER_DST_BIT

@@ -16,8 +16,8 @@ from opsdispatch.backends.vulkan.runtime.device_query import (
 )
 from opsdispatch.backends.vulkan.runtime.variant import ceil_div
 
-# By whether the GPU has memory of its own, and at most a quarter of that.
-MAX_IDLE_BYTES = {True: 8 << 30, False: 1 << 30}
+_IDLE_SHARE = 0.25  # of the device's memory
+_MAX_SHARED_IDLE_BYTES = 1 << 30  # where that memory is the host's
 
 _MIN_BYTES = 64 << 10
 _FINER_BYTES = 64 << 20  # from here on, a power of two would waste too much
@@ -106,9 +106,11 @@ class Memory:
 
     def trim(self, idle_bytes: int | None = None) -> None:
         if idle_bytes is None:
-            idle_bytes = MAX_IDLE_BYTES[not self._physical.adapter.shares_host_memory]
+            idle_bytes = int(_IDLE_SHARE * self.capacity)
+            if self._physical.adapter.shares_host_memory:
+                idle_bytes = min(idle_bytes, _MAX_SHARED_IDLE_BYTES)
         self._collect()
-        excess = sum(buffer.size for buffer in self._idle) - min(idle_bytes, self.capacity // 4)
+        excess = sum(buffer.size for buffer in self._idle) - idle_bytes
         while excess > 0 or len(self._idle) > _MAX_IDLE_BUFFERS:
             excess -= self._idle[0].size
             self._destroy(self._idle.pop(0))
