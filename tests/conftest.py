@@ -14,7 +14,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from opsdispatch import hookimpl, reference
-from opsdispatch.core import prepared
+from opsdispatch.core import ration
 from opsdispatch.dispatch import explanation, registry, selector
 from opsdispatch.plans import bounds
 from opsdispatch.plugin import API_VERSION, Backend, Device, Kernel
@@ -59,7 +59,7 @@ def _isolated(monkeypatch):
     monkeypatch.delenv("OPSDISPATCH_BACKEND", raising=False)
     monkeypatch.delenv("OPSDISPATCH_BOUNDS_CHECK", raising=False)
     # Most tests make each call once, and would otherwise seldom run a program.
-    monkeypatch.setattr(prepared, "_HITS_FOR_A_RECORDING", 0)
+    monkeypatch.setattr(ration, "CALLS_FOR_A_RECORDING", 0)
     torch.manual_seed(0)
     yield
     if bounds._mailbox is not None:

@@ -20,6 +20,7 @@ from opsdispatch._postponed import building_together
 from opsdispatch.core import flops, settings
 from opsdispatch.core.buffers import Buffer
 from opsdispatch.core.program import MISS, Function, Program, bases
+from opsdispatch.core.ration import Ration
 from opsdispatch.core.recording import Recording
 from opsdispatch.core.saved import forms, require_unchanged
 from opsdispatch.core.sizes import NotRecordable
@@ -32,10 +33,8 @@ _MAX_VARIANTS = 256  # for one key; the oldest goes first
 _PLAIN = (Tensor, torch.nn.Parameter)
 _INDICES = (torch.int32, torch.int64)  # an operand of these belongs to a plan
 
-# A recording takes as long as many calls, so it is rationed where new kinds keep coming. Each call
-# that reuses a program earns one credit, and a recording spends `_HITS_FOR_A_RECORDING` of them.
-_HITS_FOR_A_RECORDING = 64
-_FREE_RECORDINGS = 16  # the credit starts at, and is capped at, this many recordings
+# Recordings are rationed where new kinds keep coming. Reusing a program earns credit.
+_FREE_RECORDINGS = 16
 _SIGHTINGS = 4  # without credit, a kind is recorded once it has been seen this many times
 
 _variants = selector.Memo()
@@ -74,7 +73,7 @@ class Prepared:
     ) -> None:
         self.name, self.function, self._unrecorded = name, function, unrecorded
         """`name` is for profiles and errors."""
-        self._credit = _FREE_RECORDINGS * _HITS_FOR_A_RECORDING
+        self.ration = Ration(_FREE_RECORDINGS)
 
     def __call__(self, options: Options, operands: list[Any]) -> Any:
         """Runs the function. It may empty `operands`, to free each after its last use."""
@@ -146,16 +145,8 @@ class Prepared:
         out: Tensor = Node.apply(adoption, [*made, *operands], *adoption.inputs(operands))[0]
         return out
 
-    def _spend_credit(self) -> bool:
-        """Spends the credit for one recording, or returns False if there is too little."""
-        self._credit = min(self._credit, _FREE_RECORDINGS * _HITS_FOR_A_RECORDING)
-        if self._credit < _HITS_FOR_A_RECORDING:
-            return False
-        self._credit -= _HITS_FOR_A_RECORDING
-        return True
-
     def _is_worth_recording(self, key: Hashable, operands: list[Any]) -> bool:
-        if self._spend_credit():
+        if self.ration.spend():
             return True
         kind = hash((key, *[each.shape[1:] for each in operands if type(each) in _PLAIN]))
         count = _sightings.pop(kind, 0) + 1
@@ -173,7 +164,7 @@ class Prepared:
         known: tuple[Variant, ...] = _variants.get(key, ())
         for variant in known:
             if (results := variant.run(operands)) is not MISS:
-                self._credit += 1
+                self.ration.credit += 1
                 return results
         if route != _Route.DIRECT and not all(map(is_operand, operands)):
             return self.function(*options, *operands)
@@ -254,8 +245,8 @@ class _Adoption:
             (made,) = prepared.function(*options, *recording.operands)
         self.name, self.tape = prepared.name, Tape(recording, made[0])
         self.backward = Prepared(f"{self.name} backward", self._gradients, self.tape.backward)
-        if not prepared._spend_credit():  # new layouts keep coming, and this one may be rare too
-            self.backward._credit = 0
+        if not prepared.ration.spend():  # new layouts keep coming, and this one may be rare too
+            self.backward.ration.credit = 0
         places = {id(each): place for place, each in enumerate([*made, *recording.operands])}
         _, kept, _ = results = self.tape.take_results()
         self._outputs, self._tensors, self._sizes = (

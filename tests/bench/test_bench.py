@@ -25,6 +25,7 @@ from opsdispatch.bench.suites import (
 )
 from opsdispatch.bench.workloads import ragged as workloads
 from opsdispatch.bench.workloads.ragged import BFLOAT16, FLOAT32, TF32, WORKLOADS, Workload
+from opsdispatch.core import ration
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
 SETTINGS = Settings(CPU, budget=0.001)
@@ -206,3 +207,14 @@ def test_a_turn_that_settles_does_not_time_the_change_of_contender(monkeypatch):
     for settles, seconds in (False, 5), (True, 1):
         timings = timing.interleave(calls, CPU, budget=20, settles=settles)
         assert {each.median for each in timings.values()} == {seconds}
+
+
+def test_a_contender_is_recorded_at_once_whatever_ran_before_it(monkeypatch):
+    monkeypatch.setattr(ration, "CALLS_FOR_A_RECORDING", 64)
+    own, allowed = ration.Ration(1), {}
+
+    def contender(name):
+        return Contender(name, lambda: torch.tensor(allowed.setdefault(name, own.spend())), None)
+
+    compare(Case("rows", FLOAT32), [contender("first"), contender("second")], SETTINGS)
+    assert allowed == {"first": True, "second": True}

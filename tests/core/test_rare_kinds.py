@@ -5,13 +5,12 @@ import torch
 from torch.testing import assert_close
 
 from opsdispatch import explain, grouped_matmul
-from opsdispatch.core import prepared
+from opsdispatch.core import ration
 
 
 @pytest.fixture(autouse=True)
 def _no_free_recordings(_isolated, monkeypatch):
-    monkeypatch.setattr(prepared, "_HITS_FOR_A_RECORDING", 64)
-    monkeypatch.setattr(prepared, "_FREE_RECORDINGS", 0)
+    monkeypatch.setattr(ration.Ration, "spend", lambda _: False)
 
 
 def step(device, widths, rows=5):

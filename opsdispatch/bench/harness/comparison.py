@@ -16,6 +16,7 @@ from opsdispatch.bench.harness.timing import Timing, interleave, time_batch
 from opsdispatch.bench.oracles import products as oracle
 from opsdispatch.bench.peers import pyg_lib
 from opsdispatch.bench.workloads.ragged import Precision, Workload
+from opsdispatch.core import ration
 from opsdispatch.dispatch.registry import describe
 
 # Nothing is compiled on a CPU, so a first call this long is not worth repeating.
@@ -147,6 +148,7 @@ def first_call(
     row = Row(contender.name, role=contender.role, plan=contender.plan)
     if contender.skip:
         return replace(row, status="skipped", reason=contender.skip)
+    ration.renew_all()  # or earlier contenders would push its recordings into the timed calls
     results: list[Tensor] = []
     kernels: list[str] = []
     seconds: list[float] = []

@@ -91,7 +91,7 @@ class Offloadable(Prepared):
         )
         copies, with_grad = Copies(destination), with_grad and not torch.is_inference_mode_enabled()
         trains = bool(self._has_parts and options[-2])  # `keeps` of `with_a_node_each`
-        how = _How(with_grad, None if destination.is_named else trains, self._weighing.may_record)
+        how = _How(with_grad, None if destination.is_named else trains, self._weighing.ration.spend)
         variant, results = _attempt((self, options), function, operands, copies, how)
         if variant is None:
             return None

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from opsdispatch.core.ration import Ration
 from opsdispatch.dispatch import selector
 
 LEAST_BYTES = 4 << 20  # a call whose operands are smaller is never weighed
 
 _ALIKE = 1.25  # calls whose sizes are within this factor would get the same answer
-_FREE_RECORDINGS = 32  # at first; after those, one for every `_CALLS_FOR_A_RECORDING` calls
-_CALLS_FOR_A_RECORDING = 64
+_FREE_RECORDINGS = 32
 
 _declined = selector.Memo()
 
@@ -34,7 +34,7 @@ class Weighing:
     """Decides which calls of one function are weighed."""
 
     def __init__(self) -> None:
-        self._credit = _FREE_RECORDINGS * _CALLS_FOR_A_RECORDING
+        self.ration = Ration(_FREE_RECORDINGS)
 
     def undecided(self, options: Hashable, operands: list[Any]) -> Call | None:
         """The call to weigh, or None if it is small or like one that was declined."""
@@ -44,11 +44,5 @@ class Weighing:
         kind = self, options, tuple([x.shape[1:] for x in dense]), torch.get_num_threads()
         if any(each / _ALIKE <= size <= each * _ALIKE for each in _declined.get(kind, ())):
             return None
-        self._credit = min(self._credit + 1, _FREE_RECORDINGS * _CALLS_FOR_A_RECORDING)
+        self.ration.credit += 1
         return Call(kind, size)
-
-    def may_record(self) -> bool:
-        """Spends the credit for one recording, or returns False if there is too little."""
-        if may := self._credit >= _CALLS_FOR_A_RECORDING:
-            self._credit -= _CALLS_FOR_A_RECORDING
-        return may

@@ -7,8 +7,8 @@ from opsdispatch import accelerate, explain
 from opsdispatch.backends.vulkan import tuning
 from opsdispatch.backends.vulkan.layer import calibration, rates
 from opsdispatch.backends.vulkan.layer.offload import Offload
-from opsdispatch.core import prepared
 from opsdispatch.core.offload import weighing
+from opsdispatch.nn.fusion.program import convolve
 from tests.backends.vulkan.models import LAYERS, assert_alike, batch, models, step
 
 
@@ -39,7 +39,7 @@ def test_auto_weighs_the_work_of_each_call_against_its_transfers(real_gpu, monke
 
 def test_auto_weighs_a_layer_whatever_other_calls_have_been_recorded(real_gpu, monkeypatch):
     monkeypatch.setattr(rates, "is_worth_it", lambda *_: True)
-    monkeypatch.setattr(prepared.Prepared, "_spend_credit", lambda _: False)
+    monkeypatch.setattr(convolve.ration, "spend", lambda: False)
     assert backends_of(models("sage")[0], batch(edges=90_000)) == {"vulkan"}
 
 
