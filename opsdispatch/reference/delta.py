@@ -21,8 +21,10 @@ def _advance(
 ) -> tuple[Tensor, Tensor]:
     """The unscaled outputs of a chunk `[..., tokens, width]`, and the state after it."""
     # `between[i, j]` is the decay after token j up to token i. No sum is taken from another.
-    between = g.expand(*g.shape[:-1], g.shape[-2]).tril(-1).cumsum(-2).exp().tril()
-    since_start = g.cumsum(-2).exp()
+    logs = g.expand(*g.shape[:-1], g.shape[-2]).tril(-1).cumsum(-2)
+    between = logs.exp().tril()
+    # Not `g.cumsum`: on a GPU, a lone sequence's bits would depend on torch's deterministic mode.
+    since_start = (g[..., :1, :] + logs[..., :1]).exp()
     if beta is not None:
         errors = beta * (v - since_start * (k @ state))
         overlaps = (beta * between * (k @ k.mT)).tril(-1)
