@@ -153,7 +153,7 @@ def test_the_wide_blocks_of_many_states(require_passes, spy, monkeypatch, kernel
 
 @pytest.mark.parametrize(
     ("heads", "k", "n", "reason"),
-    [(1, 257, 1, "at most 256 elements"), (1 << 12, 256, 512, "2,147,483,648 bytes in one buffer")],
+    [(1, 257, 1, "at most 256 elements"), (1 << 13, 256, 512, "4,294,967,296 bytes in one buffer")],
 )
 def test_what_is_too_large_is_refused(adapter, heads, k, n, reason):
     keys, values, g = torch.ones(1, 1, k), torch.ones(1, heads, n), torch.zeros(1, heads)

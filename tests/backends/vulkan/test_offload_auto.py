@@ -1,11 +1,14 @@
 """How `auto` weighs a layer, and measures the rates for that."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from opsdispatch import accelerate, explain
 from opsdispatch.backends.vulkan import tuning
 from opsdispatch.backends.vulkan.layer import calibration, rates
+from opsdispatch.backends.vulkan.layer.builder import Work
 from opsdispatch.backends.vulkan.layer.offload import Offload
 from opsdispatch.core.offload import weighing
 from opsdispatch.nn.fusion.program import convolve
@@ -94,3 +97,25 @@ def test_a_small_layer_is_not_even_weighed(real_gpu, monkeypatch):
     monkeypatch.setattr(weighing, "LEAST_BYTES", 1 << 20)
     monkeypatch.setattr(Offload, "record", lambda *_: pytest.fail("it was recorded"))
     assert backends_of(models("rgcn")[0], batch()) == {"cpu"}
+
+
+# The first layer of each benchmark model: its work, its tensors, and its bytes up and down.
+MAG_GAT = Work(9e8, 1.7e7, 1.3e8, 3.8e8), 152, 108e6, 108e6
+MAG_SAGE = Work(2.1e9, 3.9e7, 0, 1.4e8), 72, 108e6, 54e6
+SHOP_SAGE = Work(4.4e8, 4.3e6, 0, 2.9e7), 47, 9e6, 8e6
+
+
+@pytest.mark.parametrize(
+    ("layer", "threads", "is_quicker"),
+    [(MAG_GAT, 16, True), (MAG_SAGE, 16, False), (MAG_SAGE, 4, True), (SHOP_SAGE, 4, False)],
+)
+def test_the_rule_agrees_with_what_was_quicker_on_an_h100(monkeypatch, layer, threads, is_quicker):
+    cpu, up, down = {
+        4: (rates.Costs(4.3e-12, 1.3e-10, 1.8e-10, 1.1e-10), 9.8e-11, 2.1e-10),
+        16: (rates.Costs(1.6e-12, 2.3e-11, 6.3e-11, 5.9e-11), 7.5e-11, 1.6e-10),
+    }[threads]
+    measured = rates.Rates(cpu, rates.Costs(5e-14, 1e-12, 1.5e-12, 1.6e-12), up, down, 3e-4)
+    monkeypatch.setattr(rates, "rates_of", lambda *_: measured)
+    work, tensors, *moved = layer
+    program = SimpleNamespace(work=lambda _: work, size=tensors)
+    assert rates.is_worth_it(0, [(program, [])], *moved, trains=True) == is_quicker
