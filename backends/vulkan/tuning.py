@@ -39,7 +39,7 @@ ATTENTION_SLOTS = 2  # and a lane this many vectors before the head takes more l
 # Whether a layer is worth its transfers; see layer/rates.py.
 TRAINING_WORK = 2.5  # both passes, over the forward pass
 LEAST_LAYER_GAIN = 1.1  # so that a near tie stays on the CPU
-SECONDS_PER_PASS = 3e-3  # for the host to hand a pass over, with a submission for each node type
+SECONDS_PER_PASS = 4e-3  # for the host to hand a pass over, with a submission for each node type
 SECONDS_PER_TENSOR = 3e-5  # that the host takes for each tensor or dispatch of a program
 
 # The scans; see ops/scan_tiling.py.

@@ -103,13 +103,20 @@ def test_a_small_layer_is_not_even_weighed(real_gpu, monkeypatch):
 MAG_GAT = Work(9e8, 1.7e7, 1.3e8, 3.8e8), 152, 108e6, 108e6
 MAG_SAGE = Work(2.1e9, 3.9e7, 0, 1.4e8), 72, 108e6, 54e6
 SHOP_SAGE = Work(4.4e8, 4.3e6, 0, 2.9e7), 47, 9e6, 8e6
+CODEX_RGCN = Work(5e8, 3.1e7, 0, 6.7e7), 25, 6e6, 4.4e6
 
 
 @pytest.mark.parametrize(
     ("layer", "threads", "is_quicker"),
-    [(MAG_GAT, 16, True), (MAG_SAGE, 16, False), (MAG_SAGE, 4, True), (SHOP_SAGE, 4, False)],
+    [
+        (MAG_GAT, 4, True),
+        (MAG_SAGE, 16, False),
+        (SHOP_SAGE, 4, False),
+        (CODEX_RGCN, 4, True),
+        (CODEX_RGCN, 16, False),
+    ],
 )
-def test_the_rule_agrees_with_what_was_quicker_on_an_h100(monkeypatch, layer, threads, is_quicker):
+def test_the_rule_agrees_with_what_was_measured(monkeypatch, layer, threads, is_quicker):
     cpu, up, down = {
         4: (rates.Costs(4.3e-12, 1.3e-10, 1.8e-10, 1.1e-10), 9.8e-11, 2.1e-10),
         16: (rates.Costs(1.6e-12, 2.3e-11, 6.3e-11, 5.9e-11), 7.5e-11, 1.6e-10),
