@@ -68,7 +68,7 @@ def share_of(target, every):
 )
 def test_kernel_passes_every_case(target, is_exhaustive):
     taken = [case for case in cases(target.op) if not may_decline(target, case)]
-    if target.torch_device.type == "cpu" and not is_exhaustive:
+    if target.backend != "cuda" and not is_exhaustive:
         taken = share_of(target, taken)
     results = [run_case(target, case) for case in taken]
     assert results

@@ -146,6 +146,7 @@ def test_kernels_compile_for_nvidia_and_amd(python, tmp_path, chosen, count):
 
 
 @pytest.mark.gpu
+@pytest.mark.exhaustive
 def test_kernels_pass_every_case_on_the_gpu(python):
     assert {row["status"] for row in json.loads(python(*CHECK))["kernels"]} == {"passed"}
     assert "passed" in python(*PYTEST, "plugins/triton/tests/test_on_gpu.py")
