@@ -51,7 +51,8 @@ def share_of(target, every):
     builds = [name for name in BUILDS if name in names]
     if [target.kernel.name] == builds[:1] and target.dtype == torch.float32:
         return every
-    dtypes = [each.dtype for each in TARGETS if each.kernel is target.kernel]
+    alike = [each for each in TARGETS if each.torch_device == target.torch_device]
+    dtypes = list(dict.fromkeys(each.dtype for each in alike if each.kernel is target.kernel))
     turn = dtypes.index(target.dtype) + (*BUILDS, "torch").index(target.kernel.name)
     own = {case.name for case in every[turn % len(dtypes) :: len(dtypes)]}
     # Torch's own products treat a NaN differently from type to type.
