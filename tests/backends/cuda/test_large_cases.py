@@ -28,13 +28,16 @@ TARGETS = [
 ]
 
 
+def takes_odd_widths(target):
+    return target.kernel.name != "wgmma" or (target.dtype == torch.float32 and not target.tf32)
+
+
 @pytest.mark.parametrize("target", TARGETS, ids=str)
 def test_kernel_passes(target):
     kind, flag_sets = KINDS[target.op]
-    widths = (*WIDTHS[:4], *ODD_WIDTHS)
-    if target.kernel.name == "wgmma":
-        takes_odd = target.dtype == torch.float32 and not target.tf32
-        widths = (*WIDTHS, *ODD_WIDTHS * takes_odd)
+    widths = WIDTHS if target.kernel.name == "wgmma" else WIDTHS[:4]
+    if takes_odd_widths(target):
+        widths += ODD_WIDTHS
     for place, (k, n) in enumerate(widths):
         sizes = SIZES if k < 1000 else SIZES[2:]
         flags = flag_sets[place % 3]
@@ -48,8 +51,8 @@ def test_kernel_passes(target):
 def test_tiny_and_longer_segments_alternate(target):
     kind, flag_sets = KINDS[target.op]
     sizes = (1, 16, 17, 0, 80, 7, 64, 81, 2, 15) * 90
-    takes_odd = target.kernel.name != "wgmma" or (target.dtype == torch.float32 and not target.tf32)
-    for on, (k, n) in zip(flag_sets, [(128, 128), (256, 136), (72, 136 - takes_odd)], strict=True):
+    widths = (128, 128), (256, 136), (72, 135 if takes_odd_widths(target) else 136)
+    for on, (k, n) in zip(flag_sets, widths, strict=True):
         result = run_case(target, kind(f"{k}x{n}-{on}", sizes, k, n, on, leftover=9))
         assert result.status is Status.PASSED, str(result)
 
