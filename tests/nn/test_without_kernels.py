@@ -1,4 +1,4 @@
-"""Under `auto`, on a device that only the reference serves, or a plugin with some primitives."""
+"""Under `auto`, on a device that only the reference serves."""
 
 import copy
 import warnings
@@ -15,41 +15,23 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from torch_geometric import EdgeIndex
 
 import opsdispatch.nn
-from opsdispatch import accelerate, explain, reference, use_backend
-from opsdispatch.nn.fallback import choice, convs, indices
-from opsdispatch.nn.fusion import small
+from opsdispatch import accelerate, explain, use_backend
+from opsdispatch.nn.fallback import convs, indices
 from opsdispatch.plugin import Unavailable
+from tests.nn.small_layers import (
+    BY_TYPE,
+    CONVS,
+    EDGE_TYPES,
+    LAYERS,
+    RELATIONAL,
+    WITH_EDGES,
+    edges_of,
+    make,
+    reasons,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:There exist node types")
 
-EDGE_TYPES = [("a", "x", "b"), ("b", "y", "a"), ("b", "z", "b")]
-METADATA = ["a", "b"], EDGE_TYPES
-CONVS = {
-    "SAGEConv": lambda: pyg.SAGEConv(4, 4),
-    "GraphConv": lambda: pyg.GraphConv(4, 4, aggr="mean"),
-    "GCNConv": lambda: pyg.GCNConv(4, 4),
-    "GINConv": lambda: pyg.GINConv(torch.nn.Linear(4, 4)),
-    "GATConv": lambda: pyg.GATConv(4, 2, 2),
-    "GATv2Conv": lambda: pyg.GATv2Conv(4, 2, 2),
-    "TransformerConv": lambda: pyg.TransformerConv(4, 2, 2),
-}
-RELATIONAL = {
-    "RGCNConv": lambda: pyg.RGCNConv(4, 4, 3),
-    "FastRGCNConv": lambda: pyg.FastRGCNConv(4, 4, 3),
-    "RGATConv": lambda: pyg.RGATConv(4, 4, 3),
-}
-BY_TYPE = {
-    "HeteroConv": lambda: pyg.HeteroConv({key: pyg.SAGEConv(4, 4) for key in EDGE_TYPES}),
-    "to_hetero": lambda: pyg.to_hetero(pyg.GraphSAGE(4, 4, 2), METADATA),
-    "HANConv": lambda: pyg.HANConv(4, 4, METADATA, 2),
-    "HGTConv": lambda: pyg.HGTConv(4, 4, METADATA, 2),
-}
-LINEARS = {
-    "HeteroLinear": lambda: pyg.HeteroLinear(4, 4, 3),
-    "HeteroDictLinear": lambda: pyg.HeteroDictLinear(4, 4, ["a", "b"]),
-}
-WITH_EDGES = CONVS | RELATIONAL | BY_TYPE
-LAYERS = WITH_EDGES | LINEARS
 # PyG's code for these cannot be had to sum in float32.
 FUSED_IN_HALF = {"FastRGCNConv", "RGATConv"}
 
@@ -64,27 +46,6 @@ def either_check(request, monkeypatch):
     """On the host, torch refuses most bad indices itself. On a GPU ours must come first."""
     if request.param == "as_on_a_gpu":
         monkeypatch.setattr(convs, "_is_checked_by_torch", lambda call: False)
-
-
-def make(name, dtype=torch.float32, edges=30):
-    stock = LAYERS[name]().to(dtype)
-    x, index = torch.randn(9, 4, dtype=dtype, requires_grad=True), torch.randint(9, (2, edges))
-    xs = {"a": x, "b": torch.randn(12, 4, dtype=dtype, requires_grad=True)}
-    if name in BY_TYPE:
-        inputs = xs, {key: torch.randint(9, (2, edges)) for key in EDGE_TYPES}
-    elif name in LINEARS:
-        inputs = (x, torch.randint(3, (9,))) if name == "HeteroLinear" else (xs,)
-    else:
-        inputs = (x, index, torch.randint(3, (edges,))) if name in RELATIONAL else (x, index)
-    return accelerate(copy.deepcopy(stock)), stock, inputs
-
-
-def edges_of(inputs):
-    return inputs[1][EDGE_TYPES[0]] if isinstance(inputs[1], dict) else inputs[1]
-
-
-def reasons(layer, *inputs):
-    return {each.reason for each in explain(layer, *inputs).layers}
 
 
 class Counting(TorchDispatchMode):
@@ -399,73 +360,3 @@ def test_one_warning_names_the_remedy(install, plugin, outcome):
             outcome(ours, *inputs)
     (message,) = [str(each.message) for each in heard if each.category is RuntimeWarning]
     assert "in place of 'cpu': it was not compiled; install a compiler" in message
-
-
-@pytest.fixture
-def with_only(install, plugin):
-    """Installs a plugin that has the reference's kernels for these primitives."""
-
-    def only(*ops, **fields):
-        own = reference.opsdispatch_backends()[0].kernels
-        kernels = [
-            {"op": k.op, "run": k.run, "build": k.build} | fields for k in own if k.op in ops
-        ]
-        install(plugin("some", *kernels))
-
-    return only
-
-
-def test_a_plugin_with_only_products_serves_only_the_linear_layer(with_only):
-    with_only("segment_matmul", "segment_outer")
-    for name in "HeteroLinear", "HeteroDictLinear", "RGCNConv", "SAGEConv":
-        ours, _, inputs = make(name)
-        ran = explain(ours, *inputs)
-        assert {each.backend for each in ran} == ({"some"} if name == "HeteroLinear" else set())
-
-
-def test_a_plugin_without_plans_serves_only_large_graphs(with_only):
-    with_only("segment_matmul", "segment_outer", "segment_sum")
-    conv, x = accelerate(pyg.SAGEConv(128, 8)), torch.randn(50, 128)
-    (reason,) = reasons(conv, x, torch.randint(50, (2, 2000)))
-    assert reason.startswith("no backend has a kernel for typed_sum or group_pairs on cpu")
-    assert "some" in {each.backend for each in explain(conv, x, torch.randint(50, (2, 10_000)))}
-
-
-@pytest.mark.parametrize("name", ["HeteroConv", "RGCNConv", "HGTConv"])
-def test_a_plugin_with_all_that_a_layer_needs_serves_it(with_only, name):
-    with_only("segment_matmul", "segment_sum", "typed_sum", "typed_attention", "group_pairs")
-    ours, _, inputs = make(name)
-    assert explain(ours, *inputs).layers[0].fused
-
-
-@pytest.mark.parametrize(
-    ("conv", "types", "edges", "joins", "request_", "is_fused"),
-    [
-        ("SAGEConv", 4, 30, False, "auto", False),
-        ("SAGEConv", 7, 30, False, "auto", True),
-        ("SAGEConv", 4, 30_000, False, "auto", True),
-        ("SAGEConv", 4, 30, True, "auto", True),
-        ("SAGEConv", 4, 30, False, "some,auto", True),
-        ("GATConv", 4, 30, False, "auto", True),
-    ],
-)
-def test_few_small_sums_do_not_repay_a_gpus_plan_unless_its_launches_are_joined(
-    with_only, monkeypatch, conv, types, edges, joins, request_, is_fused
-):
-    monkeypatch.setattr(choice, "_is_gpu", lambda device: True)
-    ops = "segment_matmul", "segment_sum", "typed_sum", "typed_attention", "group_pairs"
-    with_only(*ops, join=(lambda calls: None) if joins else None)
-    keys, make_conv = [("a", f"{number}", "a") for number in range(types)], getattr(pyg, conv)
-    options = {"add_self_loops": False} if conv == "GATConv" else {}
-    layer = accelerate(pyg.HeteroConv({key: make_conv(8, 8, **options) for key in keys}))
-    inputs = {"a": torch.randn(9, 8)}, dict.fromkeys(keys, torch.randint(9, (2, edges)))
-    with use_backend(request_):
-        assert reasons(layer, *inputs) == {"" if is_fused else small.REASON}
-
-
-def test_a_plugin_that_declines_the_call_still_leaves_our_error(with_only):
-    with_only("typed_sum", "group_pairs", should_not=lambda *_: ["is slow"])
-    ours, _, inputs = make("HeteroConv")
-    edges_of(inputs)[0, 4] = 9
-    with pytest.raises(ValueError, match=r"\[4\] is 9"):
-        ours(*inputs)
