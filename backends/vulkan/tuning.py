@@ -29,7 +29,8 @@ SUMMED_ROWS = 64  # in a split of a plain sum, which one invocation walks
 
 # Whole layers; see layer/.
 STAGED_BYTES = 8 << 20  # of one transfer; importing a tensor's pages instead takes twice as long
-SPLIT_POSITIONS = 128  # a row of a sparse matrix with over twice as many is always split
+SPLIT_POSITIONS = 64  # a row of a sparse matrix with over twice as many is always split
+OPEN_STAGES = 6  # the last ones, which a dispatch may join; with more, more scratch is live at once
 LEAST_OUTER_ROWS = 512  # in a piece of an outer product
 MOST_OUTER_PIECES = 256  # of a segment, since one invocation adds up their partials
 MOST_COLUMN_PIECES = 1024  # likewise for the sums of its columns

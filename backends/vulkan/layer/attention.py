@@ -23,20 +23,25 @@ from opsdispatch.plugin import Device, Problem
 _OPERANDS = "query", "key", "value", "vector", "bias", "edge"
 _GRADIENTS = tuple(f"d_{name}" for name in _OPERANDS)
 _SCORES = "dot", "additive", "gatv2"
+_PATTERN = "ptr index order type_ptr back_ptr back_index back_order seed"
 _MOST_LANES = 8  # a team lies within a subgroup, and none that we take is smaller
 _MOST_SLOTS = 4
 
 ATTENTION = Struct(
     "Attention",
-    "ptr index order type_ptr back_ptr back_index back_order seed",
+    _PATTERN,
     "index_words heads key_width value_width tiles drop_below",
     "kept_factor scale slope",
+    read_only=_PATTERN,
 )
 TERM = Struct(
     "Term",
     " ".join(["result", *_OPERANDS, *_GRADIENTS, "partials summaries"]),
     "targets sources type first_source first_edge splits",
+    read_only=" ".join(_OPERANDS),
 )
+# In the backward passes, `result` is the result's gradient.
+_BACKWARD_TERM = TERM._replace(read_only=f"result {TERM.read_only}")
 
 
 class _Team(NamedTuple):
@@ -102,7 +107,7 @@ class _Call:
             for each in terms
         ]
         header = builder.table(ATTENTION, [dict(self._header, tiles=tiles)])
-        table = builder.table(TERM, entries)
+        table = builder.table(TERM if shader == "attention_forward" else _BACKWARD_TERM, entries)
         side = "sources" if shader == "attention_by_source" else "targets"
         for phase, count in (PARTIALS, "splits"), (RESULTS, side):
             groups = [ceil_div(each[count] * row_threads, PLAIN_THREADS) for each in terms]

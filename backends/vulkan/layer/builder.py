@@ -2,6 +2,9 @@
 
 The operands are stand-ins. A number or an address that depends on one becomes a *patch*, which each
 run fills in.
+
+A *stage* is the dispatches between two barriers, which the GPU may run side by side. Many of a
+layer's dispatches are too small to fill it, so each joins the earliest stage that it can.
 """
 
 import math
@@ -12,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from opsdispatch.backends.vulkan import tuning
 from opsdispatch.backends.vulkan.runtime.variant import PLAIN_THREADS, TYPES, Variant, ceil_div
 
 Fields = dict[str, Any]
@@ -27,6 +31,8 @@ class Struct(NamedTuple):
     addresses: str
     numbers: str = ""
     floats: str = ""
+    read_only: str = ""
+    """The addresses through which no shader writes."""
 
 
 class Dispatch(NamedTuple):
@@ -72,14 +78,24 @@ class Work:
     """Bytes."""
 
 
-@dataclass
+@dataclass(eq=False)
 class Base:
-    """A tensor that the program uses, and the places of the first and last call that do."""
+    """A tensor that the program uses."""
 
     tensor: Any
-    first: int
-    last: int
     number: int
+    stages: set[int] = field(default_factory=set)
+    """Those that use it."""
+    last_write: int = -1
+
+    @property
+    def life(self) -> tuple[int, int]:
+        return min(self.stages, default=-1), max(self.stages, default=-1)
+
+
+class _Uses(NamedTuple):
+    read: set[Base]
+    written: set[Base]
 
 
 @dataclass
@@ -91,10 +107,11 @@ class Builder:
     address_patches: list[tuple[int, int, int]] = field(default_factory=list)
     """A word, the number of a base, and the place of the offset into that."""
     bases: dict[int, Base] = field(default_factory=dict)
-    dispatches: list[Dispatch] = field(default_factory=list)
+    stages: list[list[Dispatch]] = field(default_factory=list)
     work: Work = field(default_factory=Work)
-    call: int = 0
     _places: dict[object, int] = field(default_factory=dict)
+    _uses: dict[int, _Uses] = field(default_factory=dict)
+    """Of each table, by its first word."""
 
     def place_of(self, number: Any) -> int:
         key = (number,) if isinstance(number, int) else id(number)
@@ -104,18 +121,19 @@ class Builder:
 
     def base_of(self, tensor: Any) -> Base:
         base = tensor.base
-        own = self.bases.setdefault(id(base), Base(base, self.call, self.call, len(self.bases)))
-        own.last = self.call
-        return own
+        return self.bases.setdefault(id(base), Base(base, len(self.bases)))
 
     def table(self, kind: Struct, rows: Iterable[Fields]) -> int:
         """Gives its first word. An address that a row lacks is null."""
-        start, (addresses, numbers, floats) = len(self.words), map(str.split, kind[1:])
+        start, (addresses, numbers, floats, read_only) = len(self.words), map(str.split, kind[1:])
+        uses = self._uses[start] = _Uses(set(), set())
         for row in rows:
             assert row.keys() <= {*addresses, *numbers, *floats}, f"{kind.name} lacks a field"
             for name in addresses:
                 if (tensor := row.get(name)) is not None:
-                    where = self.base_of(tensor).number, self.place_of(tensor.byte_offset)
+                    base = self.base_of(tensor)
+                    (uses.read if name in read_only else uses.written).add(base)
+                    where = base.number, self.place_of(tensor.byte_offset)
                     self.address_patches.append((len(self.words), *where))
                 self.words += 0, 0
             self._put([*[row[name] for name in numbers], *[_bits(row[name]) for name in floats]])
@@ -147,7 +165,22 @@ class Builder:
         self._put(starts[:-1])
         tables = header, entries, terms, first
         total = self.place_of(starts[-1])
-        self.dispatches.append(Dispatch(variant, total, tables, len(groups), phase))
+        stage = self._join_stage([self._uses[each] for each in tables[:3] if each != NO_TABLE])
+        stage.append(Dispatch(variant, total, tables, len(groups), phase))
+
+    def _join_stage(self, uses: Sequence[_Uses]) -> list[Dispatch]:
+        """It follows all that write what it reads, and all that use what it writes."""
+        read = [base for each in uses for base in each.read]
+        written = [base for each in uses for base in each.written]
+        awaited = [base.last_write for base in read] + [base.life[1] for base in written]
+        stage = max(0, len(self.stages) - tuning.OPEN_STAGES, *[each + 1 for each in awaited])
+        for base in read + written:
+            base.stages.add(stage)
+        for base in written:
+            base.last_write = stage
+        if stage == len(self.stages):
+            self.stages.append([])
+        return self.stages[stage]
 
     def note_written(self, tensors: Iterable[Any]) -> None:
         self.work.written += sum([x.numel() * x.element_size() for x in tensors if x is not None])

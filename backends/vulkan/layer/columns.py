@@ -17,7 +17,12 @@ from opsdispatch.backends.vulkan.layer.builder import (
 )
 from opsdispatch.backends.vulkan.runtime.variant import TYPES
 
-COLUMNS = Struct("Columns", "result partials inputs ptr order", "segments rows piece_rows width")
+COLUMNS = Struct(
+    "Columns",
+    "result partials inputs ptr order",
+    "segments rows piece_rows width",
+    read_only="inputs ptr order",
+)
 
 
 class Segments(NamedTuple):

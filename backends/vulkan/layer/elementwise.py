@@ -15,8 +15,8 @@ from opsdispatch.backends.vulkan.runtime.variant import TYPES
 from opsdispatch.plugin import Device, Problem
 
 TOTAL = Struct("Total", "result", "size first_term end_term", "scale")
-ADDEND = Struct("Addend", "inputs")
-MOVE = Struct("Move", "result inputs", "a b c")
+ADDEND = Struct("Addend", "inputs", read_only="inputs")
+MOVE = Struct("Move", "result inputs", "a b c", read_only="inputs")
 
 
 def convert(

@@ -29,7 +29,7 @@ class Offload:
         results: Sequence[Sequence[Any]],
     ) -> tuple[Program, Sequence[Any]]:
         builder = Builder()
-        for builder.call, (run, args) in enumerate(calls):
+        for run, args in calls:
             run(builder, *args)
         return Program(builder, inputs, results), builder.numbers
 

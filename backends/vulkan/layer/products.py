@@ -21,8 +21,14 @@ MATMUL = Struct(
     "result inputs weights bias ptr order",
     "segments rows piece_rows k n with_leftover",
     "leftover",
+    read_only="inputs weights bias ptr order",
 )
-OUTER = Struct("Outer", "result partials inputs grads ptr order", "segments rows piece_rows k n")
+OUTER = Struct(
+    "Outer",
+    "result partials inputs grads ptr order",
+    "segments rows piece_rows k n",
+    read_only="inputs grads ptr order",
+)
 
 # For a number for each head, of which the usual tile would be nearly all padding.
 _THIN = 16

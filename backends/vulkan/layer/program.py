@@ -35,16 +35,16 @@ class Program:
         by_life: dict[tuple[int, int], list[Any]] = {}
         for base in builder.bases.values():
             if id(base.tensor) not in lasting:
-                by_life.setdefault((base.first, base.last), []).append(base.tensor)
+                by_life.setdefault(base.life, []).append(base.tensor)
         self._scratch = [(life, sized(by_life[life])) for life in sorted(by_life)]
         self._inputs = [builder.base_of(each).number for each in inputs]
         self._results = list(map(sized, results))
-        self._bases, self._dispatches = len(builder.bases), builder.dispatches
+        self._bases, self._stages = len(builder.bases), builder.stages
         self._work = list(map(builder.place_of, vars(builder.work).values()))
         self._words = np.array(builder.words, np.uint32)
         self._numbers = np.array(builder.number_patches, np.int64).reshape(-1, 2).T
         self._addresses = np.array(builder.address_patches, np.int64).reshape(-1, 3).T
-        self.size = self._bases + len(self._dispatches)
+        self.size = self._bases + sum(map(len, self._stages))
         """How many things the host handles one by one in each run."""
 
     def work(self, numbers: Sequence[int]) -> Work:
@@ -66,10 +66,12 @@ class Program:
         with stream.batch() as batch:
             self._place_scratch(gpu, batch, numbers, addresses)
             start = batch.upload(self._tables(numbers, addresses), pad=False)
-            batch.await_transfers()
-            for variant, groups, tables, entries, phase in self._dispatches:
-                where = [0 if word == NO_TABLE else start + 4 * word for word in tables]
-                batch.dispatch(variant, numbers[groups], where, (entries, phase))
+            batch.barrier()  # for the operands, which went up apart from any batch
+            for stage in self._stages:
+                for variant, groups, tables, entries, phase in stage:
+                    where = [0 if word == NO_TABLE else start + 4 * word for word in tables]
+                    batch.start(variant, numbers[groups], where, (entries, phase))
+                batch.barrier()
         stream.finish()
         return results
 

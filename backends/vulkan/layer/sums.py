@@ -17,9 +17,12 @@ from opsdispatch.backends.vulkan.layer.builder import (
 )
 from opsdispatch.plugin import Device, Problem
 
-MATRIX = Struct("Matrix", "ptr index type_ptr", "index_words to_pairs heads")
-SUM = Struct("Sum", "result addend", "rows width first_term end_term")
-SUMMAND = Struct("Summand", "inputs weights partials", "rows width type first splits")
+_PATTERN = "ptr index type_ptr"
+MATRIX = Struct("Matrix", _PATTERN, "index_words to_pairs heads", read_only=_PATTERN)
+SUM = Struct("Sum", "result addend", "rows width first_term end_term", read_only="addend")
+SUMMAND = Struct(
+    "Summand", "inputs weights partials", "rows width type first splits", read_only="inputs weights"
+)
 
 
 def segment_sum(

@@ -13,7 +13,6 @@ from opsdispatch.backends.vulkan.runtime import queues, staging
 from opsdispatch.backends.vulkan.runtime.api import Handle, VulkanError, ffi, lib
 from opsdispatch.backends.vulkan.runtime.gpu import Gpu
 from opsdispatch.backends.vulkan.runtime.memory import LASTING_SHARE, Buffer
-from opsdispatch.backends.vulkan.runtime.variant import ceil_div
 
 _ALIGNMENT = 64
 _THREADED_BYTES = 256 << 10  # a smaller copy is not worth a call into torch
@@ -39,7 +38,7 @@ class Copy(NamedTuple):
 
 
 def _aligned(size: int) -> int:
-    return ceil_div(size, _ALIGNMENT) * _ALIGNMENT
+    return size + -size % _ALIGNMENT
 
 
 def pack(gpu: Gpu, sizes: Sequence[int]) -> tuple[list[tuple[int, int]], list[int]]:

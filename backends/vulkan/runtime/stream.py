@@ -77,9 +77,10 @@ class Batch:
         self._downloads.append(_copying(local, staged, size))
         return local.address
 
-    def await_transfers(self) -> None:
-        """Its shaders see what has been uploaded apart from any batch."""
-        self._work.append(queues.barrier)
+    def barrier(self) -> None:
+        """Later shaders see all that has been written so far."""
+        if self._work[-1:] != [queues.barrier]:
+            self._work.append(queues.barrier)
 
     def copy(self, source: Buffer, target: Buffer, size: int) -> None:
         self._work += [_copying(source, target, size), queues.barrier]
@@ -88,6 +89,13 @@ class Batch:
         self, variant: Variant, groups: int, addresses: Sequence[int], numbers: Sequence[int]
     ) -> None:
         """The shader's push constants are the addresses, the numbers, and its `first_group`."""
+        self.start(variant, groups, addresses, numbers)
+        self.barrier()
+
+    def start(
+        self, variant: Variant, groups: int, addresses: Sequence[int], numbers: Sequence[int]
+    ) -> None:
+        """As `dispatch`, but later shaders may run beside it until the next barrier."""
         pipeline, layout = self._gpu.pipelines[variant], self._gpu.pipelines.layout
         form, most = f"{len(addresses)}Q{len(numbers) + 1}I", self._gpu.adapter.max_groups
 
@@ -100,7 +108,7 @@ class Batch:
                 lib.vkCmdDispatch(commands, min(most, groups - first), 1, 1)
 
         if groups:
-            self._work += [record, queues.barrier]
+            self._work.append(record)
 
     def submit(self) -> None:
         gpu = self._gpu

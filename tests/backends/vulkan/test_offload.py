@@ -6,6 +6,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from opsdispatch import Edges, accelerate, edge_attention, edge_sum, explain, use_backend
+from opsdispatch.backends.vulkan.layer.program import Program
+from opsdispatch.dispatch.selector import forget_choices
 from tests.backends.vulkan.models import (
     EDGE_TYPES,
     LAYERS,
@@ -26,6 +28,26 @@ def test_two_layers_train_on_new_graphs_as_in_pyg(bus, name):
             inputs, before = batch(*sizes), len(bus.runs)
             assert_alike(step(ours, *inputs), step(stock, *inputs))
             assert len(bus.runs) >= before + 4
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_the_dispatches_of_a_stage_may_run_in_any_order(bus, monkeypatch, request, name):
+    """Lavapipe runs them in turn, so only another order shows a barrier that is missing."""
+    record, widths = Program.__init__, []
+
+    def backwards(self, builder, *args):
+        for stage in builder.stages:
+            stage.reverse()
+            widths.append(len(stage))
+        record(self, builder, *args)
+
+    monkeypatch.setattr(Program, "__init__", backwards)
+    forget_choices()
+    request.addfinalizer(forget_choices)
+    ours, stock = models(name)
+    for inputs in batch(41, 9, 700), batch(30, 20, 200):
+        assert_alike(step(ours, *inputs), step(stock, *inputs))
+    assert max(widths) > 1
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

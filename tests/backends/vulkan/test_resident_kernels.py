@@ -62,7 +62,7 @@ def test_a_tables_fields_are_the_shaders(kind):
     (body,) = re.findall(rf"^struct {kind.name} {{(.*?)}};", text, re.S | re.M)
     lines = re.findall(r"(\w+) ([^;]+);", re.sub(r"//.*", "", body))
     declared = [(type_, name) for type_, names in lines for name in names.split(", ")]
-    by_type = zip(("Address", "uint", "float"), kind[1:], strict=True)
+    by_type = zip(("Address", "uint", "float"), kind[1:4], strict=True)
     assert declared == [(type_, name) for type_, names in by_type for name in names.split()]
 
 
@@ -79,7 +79,7 @@ def test_a_team_of_attention_lies_within_a_subgroup(adapter, monkeypatch, subgro
     term = x, x, x, None, None, None, 0, 0, 0, 9
     rest = x, x, None, x, None, 1.0, 0.0, 0.0
     attention.forward(problem, Device(name="card"), builder, [x], [term], *rest)
-    variant = builder.dispatches[-1].variant
+    variant = builder.stages[-1][-1].variant
     threads, *_, pinned, lanes, slots = variant.constants[:7]
     assert pinned == variant.subgroup_size == subgroup_size
     assert threads % subgroup_size == subgroup_size % lanes == 0 and slots <= 4
