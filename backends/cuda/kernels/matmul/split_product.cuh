@@ -70,9 +70,13 @@ struct SplitProduct {
     SplitSums<kWeightLayout, Height> sums = {warp};
     sums.add_up(ring, steps(), columns, false,
                 [&](int c) { return bias && c < columns ? bias[left + c] : initial; });
-    sums.store(out + left, n, rows, columns, [&](int i, int r) {
-      return __shfl_sync(kAllLanes, out_rows[i / 8], r % kWarpSize);
-    });
+    if (!order && rows == Height && columns >= kWidth && has_aligned_pairs(out, n)) {
+      sums.store_whole(row_of(out + left, first, n), n);
+    } else {
+      sums.store(out + left, n, rows, columns, [&](int i, int r) {
+        return __shfl_sync(kAllLanes, out_rows[i / 8], r % kWarpSize);
+      });
+    }
     if (k == 0) return;
     sums.repair(
         rows, columns, [&](int r, int c) { return row_of(out + left + c, row_at(r), n); },
