@@ -99,6 +99,8 @@ def _shape(problem: Problem, math: str) -> Shape:
     if math == "kSimt":
         return SIMT_SHAPE
     if problem.dtype.itemsize == 2:
+        if max(problem.k, problem.n) <= 32:
+            return Shape(64, 32, 32, 32, 32, stages=4, min_blocks=8)
         if problem.n <= 64:
             return Shape(64, 64, 64, 32, 32, stages=3, min_blocks=4)
         if problem.k <= 128:

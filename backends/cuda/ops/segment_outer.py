@@ -56,6 +56,9 @@ def _is_small(problem: Problem) -> bool:
 def _shape(problem: Problem, math: str) -> Shape:
     if math == "kSimt":
         return SIMT_SHAPE
+    if max(problem.k, problem.n) <= 32:  # one warp makes all the sums, so no other need wait for it
+        stages, min_blocks = (3, 16) if problem.dtype.itemsize == 2 else (2, 12)
+        return Shape(32, 32, 32, 32, 32, stages, min_blocks)
     if problem.dtype.itemsize == 4 and problem.n <= 32 and problem.k > 64:
         return Shape(128, 32, 32, 32, 32, stages=2, min_blocks=4)
     if min(problem.k, problem.n) <= 64 or (math == "kSplit" and _is_small(problem)):

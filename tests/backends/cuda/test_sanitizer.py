@@ -37,7 +37,7 @@ def train(*outs):
 
 def products(dtype, backend, ptr, types):
     rows, segments = sum(SIZES), len(SIZES)
-    for k, n in [(7, 33), (64, 64), (200, 136)]:
+    for k, n in [(7, 33), (24, 31), (64, 64), (200, 136)]:
         x, w, b = values(dtype, rows, k), values(dtype, segments, k, n), values(dtype, segments, n)
         train(od.segment_matmul(x, ptr, w, backend=backend))
         train(od.typed_matmul(x, types, w, b, backend=backend))

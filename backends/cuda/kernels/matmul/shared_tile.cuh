@@ -14,7 +14,8 @@ template <int Rows, int Columns, bool SumsAlongRows>
 struct SharedTile {
   static constexpr bool kSumsAlongRows = SumsAlongRows;
   static constexpr int kBits = 8 * sizeof(T);
-  static constexpr int kCrosswise = SumsAlongRows ? Columns : 128 / sizeof(T);
+  static constexpr int kLine = kLineBytes / sizeof(T);
+  static constexpr int kCrosswise = SumsAlongRows || Columns < kLine ? Columns : kLine;
   static constexpr int kPitch = kMath == Math::kSimt ? Columns + kVector : Columns;
   static constexpr int kSize = Rows * kPitch;
 
