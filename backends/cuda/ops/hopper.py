@@ -109,8 +109,14 @@ def _run_length(tiles: Tiles, problem: Problem, slots: int, blocks: int) -> int:
     if tiles.splits:
         length = slots * across // (tuning.SPLIT_LEAST_TURNS * blocks)
         return at_most(at_least(length, 1), max(tuning.SPLIT_RUN_STEPS // steps, 1))
-    # Long runs let a weight stay in the ring. One that cannot is shared through the L2 cache.
-    return 1 if tiles.stages % steps else ceil_div(slots, max(blocks // across, 1))
+    if tiles.stages % steps:  # the weight cannot stay in the ring, and comes from the L2 cache
+        return 1
+    share = ceil_div(slots, max(blocks // across, 1))
+    if tiles.height < 128 or problem.dtype.itemsize > 2:
+        return share
+    # Memory is quicker while the blocks work on neighbouring rows. A branch would fork the program.
+    length = tuning.WGMMA_RUN_TILES
+    return share + (length - share) * (share >= length * tuning.WGMMA_LEAST_TURNS)
 
 
 def _map(tensor: Tensor, shape: tuple[int, int, int], lines: int, rounds: bool) -> TensorMap:

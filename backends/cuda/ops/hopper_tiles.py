@@ -60,9 +60,10 @@ def tiles_for(problem: Problem) -> Tiles:
         if has_short_segments(problem) and not is_outer:
             return Tiles(height=64, width=128, stages=6, splits=True)
         return Tiles(height=128, width=128, splits=True)
-    # Tall tiles only pay where the weight has to be fetched again for each.
+    # A low tile has one warpgroup, whose stores nothing hides. It suits only short segments, and
+    # only where the weight need not be fetched again for each tile.
     keeps_weight = problem.dtype.itemsize == 2 and problem.k <= 256 and not is_outer
-    return Tiles(height=64 if keeps_weight else 128)
+    return Tiles(height=64 if keeps_weight and has_short_segments(problem) else 128)
 
 
 def should_not(problem: Problem, device: Device) -> Iterator[str]:

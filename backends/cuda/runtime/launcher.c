@@ -51,7 +51,7 @@ struct patch {
     int64_t number, offset, bytes, least, most;
 };
 
-enum { INVALID_VALUE = 1, SWIZZLE_128B = 3, PROMOTION_128B = 2, MAP_BYTES = 128 };
+enum { INVALID_VALUE = 1, SWIZZLE_128B = 3, PROMOTION_256B = 3, MAP_BYTES = 128 };
 enum { SMALL_BATCH = 8192, FIXED_ARGUMENTS = 6 };
 
 static int encode(const struct driver *driver, const struct tensor_map *map, char *argument) {
@@ -59,7 +59,7 @@ static int encode(const struct driver *driver, const struct tensor_map *map, cha
     const uint32_t box[] = {map->box[0], map->box[1], 1}, steps[] = {1, 1, 1};
     if (!map->sizes[0] || !map->sizes[1] || !map->sizes[2]) return 0; /* it is never read */
     int status = driver->encode_map(encoded, map->type, 3, (void *)map->address, map->sizes,
-                                    map->strides, box, steps, 0, SWIZZLE_128B, PROMOTION_128B, 0);
+                                    map->strides, box, steps, 0, SWIZZLE_128B, PROMOTION_256B, 0);
     memcpy(argument + map->offset, encoded, MAP_BYTES);
     return status;
 }

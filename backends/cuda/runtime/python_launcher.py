@@ -12,7 +12,7 @@ TENSOR_MAP = struct.Struct("10q")
 PATCH = struct.Struct("5q")
 
 _CONFIG = struct.Struct("7I4x2QI4x")  # a CUlaunchConfig
-_INVALID_VALUE, _SWIZZLE_128B, _PROMOTION_128B = 1, 3, 2
+_INVALID_VALUE, _SWIZZLE_128B, _PROMOTION_256B = 1, 3, 3
 _MAP_BYTES, _MAP_ALIGNMENT = 128, 64
 
 _Pointer = ctypes.c_void_p
@@ -84,7 +84,7 @@ def _encode(encode_map: Any, argument: int, field: int, kind: int, address: int,
         *(_Pointer(encoded), kind, 3, _Pointer(address)),
         *((ctypes.c_uint64 * 3)(*sizes), (ctypes.c_uint64 * 2)(*strides)),
         *((ctypes.c_uint32 * 3)(*box, 1), (ctypes.c_uint32 * 3)(1, 1, 1)),
-        *(0, _SWIZZLE_128B, _PROMOTION_128B, 0),
+        *(0, _SWIZZLE_128B, _PROMOTION_256B, 0),
     )
     ctypes.memmove(argument + field, encoded, _MAP_BYTES)
     return int(status)

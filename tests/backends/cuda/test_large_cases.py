@@ -11,8 +11,8 @@ from opsdispatch.conformance.primitives.segment_outer import OuterCase
 pytestmark = pytest.mark.gpu
 
 SIZES = (70_001, 0, 3, 20_000, *range(0, 400, 7), 128, 9000)
-WIDTHS = (16, 16), (64, 64), (128, 128), (256, 256), (192, 72), (72, 520), (1032, 264)
-ODD_WIDTHS = (128, 1), (100, 349), (7, 64), (130, 30), (1, 128)
+WIDTHS = (16, 16), (32, 32), (64, 64), (128, 128), (256, 256), (192, 72), (72, 520), (1032, 264)
+ODD_WIDTHS = (128, 1), (100, 349), (7, 64), (130, 30), (1, 128), (30, 17)
 KINDS = {
     "segment_matmul": (ProductCase, [(), ("transposed",), ("order", "bias")]),
     "segment_outer": (OuterCase, [(), ("bias",), ("order", "bias")]),
@@ -35,7 +35,7 @@ def takes_odd_widths(target):
 @pytest.mark.parametrize("target", TARGETS, ids=str)
 def test_kernel_passes(target):
     kind, flag_sets = KINDS[target.op]
-    widths = WIDTHS if target.kernel.name == "wgmma" else WIDTHS[:4]
+    widths = WIDTHS if target.kernel.name == "wgmma" else WIDTHS[:5]
     if takes_odd_widths(target):
         widths += ODD_WIDTHS
     for place, (k, n) in enumerate(widths):
@@ -62,6 +62,15 @@ def test_few_long_segments_are_cut_evenly(target):
     kind, flag_sets = KINDS[target.op]
     case = kind("few", (300_001, 0, 900, 250_000), 16, 8, flag_sets[-1], leftover=5)
     result = run_case(target, case)
+    assert result.status is Status.PASSED, str(result)
+
+
+@pytest.mark.parametrize(
+    "target", [each for each in TARGETS if each.op == "segment_matmul"], ids=str
+)
+def test_a_block_takes_many_runs_of_whole_tiles(target):
+    sizes = 300_001, 0, *range(1, 900, 37), 260_000
+    result = run_case(target, ProductCase("runs", sizes, 72, 136, (), leftover=700))
     assert result.status is Status.PASSED, str(result)
 
 
