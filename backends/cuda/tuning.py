@@ -7,6 +7,8 @@ The shapes of the tiles are beside the code that chooses among them, in `ops/`.
 SHARED_BYTES = 227 * 1024  # of a block there; a chip with less gets fewer stages or blocks
 BLOCKS_PER_MULTIPROCESSOR = 8  # enough to hide the latency of memory
 SHORT_SEGMENT_ROWS = 128  # on average
+STREAMED_BYTES = 64 << 10  # that a block reads and writes where memory is the limit
+LEAST_STREAMED_ROWS = 128  # which is no less than any tile's height
 MIN_SPLIT_ROWS = 256  # of an outer product, whose partial sums must be cheap beside its products
 SEGMENTS_THAT_FILL_A_CHIP = 1024
 SMALL_OUTER_ROWS = 100_000  # below this, large tiles leave multiprocessors idle

@@ -128,6 +128,18 @@ def choose(problem: Problem, tensor_cores: bool, chip: Chip) -> ProductTiling:
     return ProductTiling(fitted(tuned, chip, least_bytes), transposed)
 
 
+def _longest_split(problem: Problem, tiling: Tiling) -> int:
+    """Memory is quicker while the blocks work on neighbouring rows, and so on short splits.
+
+    That pays only where memory is the limit, and the weight is cheap to fetch again.
+    """
+    k, n, size = problem.k, problem.n, problem.dtype.itemsize
+    is_light = tiling.math == "kTensorOp" and 0 < k * n * size <= tuning.STREAMED_BYTES // 2
+    if not is_light or "order" in problem.flags:
+        return _MAX_BLOCK_ROWS
+    return max(tuning.STREAMED_BYTES // ((k + n) * size), tuning.LEAST_STREAMED_ROWS)
+
+
 class Product:
     """The kernel, ready for one class of problems."""
 
@@ -136,7 +148,8 @@ class Product:
         chosen = choose(problem, tensor_cores, gpu.chip)
         self._kernel = gpu.function(chosen.variant(SOURCE), "multiply", overlaps=True)
         self._problem, self._shape = problem, chosen.tiling.shape
-        self._shift = chosen.split_shift(problem.rows, problem.n, gpu.chip)
+        most = _longest_split(problem, chosen.tiling).bit_length() - 1
+        self._shift = min(chosen.split_shift(problem.rows, problem.n, gpu.chip), most)
         self._weight_tiles = chosen.weight_tiles(problem.k, gpu.chip)
         self._shared_bytes = chosen.shared_bytes(self._weight_tiles)
 
