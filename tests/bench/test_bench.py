@@ -95,6 +95,8 @@ def test_the_first_step_runs_with_an_empty_and_a_full_cache():
 def test_the_first_step_of_a_whole_model_is_checked():
     settings = replace(SETTINGS, scale=0.01, workloads=())
     assert [job.args[0] for job in first_step.jobs(settings)][-2:] == ["mag-sage", "mag-gat"]
+    stock = first_step._of_model("mag-gat", (8, 8), FLOAT32, settings, "stock PyG")
+    assert (stock.role, stock.status, stock.kernels) == ("peer", "timed", [])
     row = first_step._of_model("mag-gat", (8, 8), FLOAT32, settings, "empty cache")
     assert row.timing and row.kernels and 0 < row.error < 1e-5
 

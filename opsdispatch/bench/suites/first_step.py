@@ -53,24 +53,27 @@ def measure(
     workload: Workload, k: int, n: int, precision: Precision, settings: Settings
 ) -> Comparison:
     step = partial(_of_layer, (workload, k, n, precision), settings.device)
-    rows = _in_new_processes(step, settings, against_stock(workload, k, n, settings))
+    rows = _in_new_processes(step, settings, STOCK, against_stock(workload, k, n, settings))
     return Comparison(Case(workload, precision, k, n), rows)
 
 
 def measure_model(
     name: str, widths: Sequence[int], precision: Precision, settings: Settings
 ) -> Comparison:
-    rows = _in_new_processes(partial(_of_model, name, widths, precision, settings), settings)
+    step = partial(_of_model, name, widths, precision, settings)
+    rows = _in_new_processes(step, settings, beside_stock.STOCK)
     return Comparison(Case(name, precision, widths[0], widths[-1]), rows)
 
 
-def _in_new_processes(step: Callable[[str], Row], settings: Settings, skip: str = "") -> list[Row]:
-    """`step` takes the name of a row. `skip` is a reason to leave out stock PyG's."""
-    names = [name for name in (STOCK, *OURS) if name == OURS[0] or settings.wants(name)]
+def _in_new_processes(
+    step: Callable[[str], Row], settings: Settings, stock: str, skip: str = ""
+) -> list[Row]:
+    """`step` takes the name of a row. `stock` names stock PyG's, which `skip` may rule out."""
+    names = [name for name in (stock, *OURS) if name == OURS[0] or settings.wants(name)]
     rows = []
-    if skip and STOCK in names:
-        names.remove(STOCK)
-        rows.append(Row(STOCK, role="peer", status="skipped", reason=skip))
+    if skip and stock in names:
+        names.remove(stock)
+        rows.append(Row(stock, role="peer", status="skipped", reason=skip))
     spawn = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as cache, contextlib.ExitStack() as stack:
         processes = [stack.enter_context(ProcessPoolExecutor(1, spawn)) for _ in names]
@@ -109,7 +112,8 @@ def _of_model(
     workload, device, dtype = MODELS[model], settings.device, precision.dtype
     metadata, (batch, *_), _, _ = data_of(workload, widths[0], dtype, settings)
     stock = workload.typed(metadata, workload.conv, widths, torch.relu).to(device, dtype)
-    timed = stock if name == STOCK else accelerate(copy.deepcopy(stock))
+    is_stock = name == beside_stock.STOCK
+    timed = stock if is_stock else accelerate(copy.deepcopy(stock))
 
     @torch.no_grad()
     def output(module: Module, x: Any) -> list[Tensor]:
@@ -121,7 +125,7 @@ def _of_model(
         lambda: output(copy.deepcopy(stock).double(), beside_stock.in_float64(batch[0])),
         beside_stock.error,
         check=lambda: output(timed, batch[0]),  # without dropout
-        is_peer=name == STOCK,
+        is_peer=is_stock,
         plan=INCLUDED,
     )
     precision = replace(precision, tolerance=precision.tolerance * len(widths))
