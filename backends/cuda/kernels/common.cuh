@@ -40,10 +40,10 @@ INLINE constexpr Integer ceil_div(Integer count, int size) {
   return (count + size - 1) / size;
 }
 
-// Whether every row of a matrix starts and ends on a vector boundary.
-template <class T>
+// Whether every row of a matrix starts and ends on a multiple of so many bytes.
+template <int Bytes = kVectorBytes, class T>
 INLINE bool has_aligned_rows(const T* matrix, int width) {
-  return ((reinterpret_cast<i64>(matrix) | width * sizeof(T)) % kVectorBytes) == 0;
+  return ((reinterpret_cast<i64>(matrix) | width * sizeof(T)) % Bytes) == 0;
 }
 
 constexpr int kLineBytes = 128;

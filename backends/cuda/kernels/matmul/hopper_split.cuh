@@ -18,10 +18,6 @@ INLINE unsigned small_part(float value, unsigned big) {
   return round_to_tf32(value - __uint_as_float(big));
 }
 
-INLINE bool has_aligned_pairs(const float* matrix, int width) {
-  return (reinterpret_cast<u64>(matrix) | width * sizeof(float)) % sizeof(float2) == 0;
-}
-
 // The right operand's tile. Its lines are reordered so that the loads of a warp meet in no bank.
 template <Major Layout>
 struct RightTile {
@@ -138,7 +134,7 @@ struct SplitSums {
   // calls out_row(i, r) for a row r that lies in the same eight as row(i).
   template <class OutRow>
   INLINE void store(float* out, int n, int rows, int columns, OutRow out_row) {
-    if (!has_aligned_pairs(out, n)) return store_singly(out, n, rows, columns, out_row);
+    if (!has_aligned_rows<sizeof(float2)>(out, n)) return store_singly(out, n, rows, columns, out_row);
     UNROLL
     for (int i = 0; i < kRows; ++i) {
       float* const to = row_of(out + column(), out_row(i, row(i)), n);

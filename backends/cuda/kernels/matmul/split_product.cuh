@@ -70,7 +70,7 @@ struct SplitProduct {
     SplitSums<kWeightLayout, Height> sums = {warp};
     sums.add_up(ring, steps(), columns, false,
                 [&](int c) { return bias && c < columns ? bias[left + c] : initial; });
-    if (!order && rows == Height && columns >= kWidth && has_aligned_pairs(out, n)) {
+    if (!order && rows == Height && columns >= kWidth && has_aligned_rows<sizeof(float2)>(out, n)) {
       sums.store_whole(row_of(out + left, first, n), n);
     } else {
       sums.store(out + left, n, rows, columns, [&](int i, int r) {
