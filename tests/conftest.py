@@ -1,6 +1,7 @@
 """Fixtures for all tests. `pytest -m gpu` runs those that need a CUDA device."""
 
 import gc
+import importlib
 import os
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import textwrap
 import threading
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -110,6 +112,22 @@ def device(any_device, monkeypatch):
 def cuda(monkeypatch):
     """As `device`, for a test that is marked `gpu`."""
     yield from _requiring_native_backend(torch.device("cuda:0"), monkeypatch)
+
+
+@pytest.fixture
+def mock_driver(monkeypatch):
+    """Stands in for the CUDA driver. The calls that open a GPU and load a kernel all succeed."""
+    # NVRTC's bindings link to the real driver's types on import, and cannot link to a mock.
+    importlib.import_module("cuda.bindings.nvrtc")
+    driver = MagicMock(CUresult=importlib.import_module("cuda.bindings.driver").CUresult)
+    for name in (
+        *("cuInit", "cuDeviceGet", "cuDeviceGetAttribute", "cuDevicePrimaryCtxRetain"),
+        *("cuCtxPushCurrent", "cuModuleGetFunction", "cuFuncGetAttribute", "cuFuncSetAttribute"),
+        *("cuDriverGetVersion", "cuGetProcAddress", "cuModuleLoadData"),
+    ):
+        getattr(driver, name).return_value = driver.CUresult.CUDA_SUCCESS, 1
+    monkeypatch.setitem(sys.modules, "cuda.bindings.driver", driver)
+    return driver
 
 
 @pytest.fixture

@@ -71,15 +71,14 @@ def test_a_torch_without_a_gpu_gets_a_remedy(monkeypatch, cuda, words):
     assert words in caught.value.remedy
 
 
-def test_a_driver_older_than_nvrtc_gets_the_toolchain_of_torch(monkeypatch):
+def test_a_driver_older_than_nvrtc_gets_the_toolchain_of_torch(mock_driver, monkeypatch):
     major = toolchain().nvrtc.nvrtcVersion()[1]
-    driver = MagicMock(**{"cuDriverGetVersion.return_value": (0, 1000 * major)})
-    monkeypatch.setitem(sys.modules, "cuda.bindings.driver", driver)
+    mock_driver.cuDriverGetVersion.return_value = 0, 1000 * major
     monkeypatch.setattr(torch.version, "cuda", "12.8")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     assert probe() == []
-    driver.cuDriverGetVersion.return_value = 0, 1000 * (major - 1) + 80
+    mock_driver.cuDriverGetVersion.return_value = 0, 1000 * (major - 1) + 80
     with pytest.raises(Unavailable, match=f"too old for NVRTC {major}") as caught:
         probe()
     assert remedy_for(caught.value)["nvidia-cuda-nvrtc-cu12"] == "==12.8.*"
@@ -122,22 +121,14 @@ def test_nvrtc_out_of_memory_is_not_taken_for_a_bad_kernel(monkeypatch):
 
 
 @pytest.fixture
-def card(monkeypatch):
+def card(mock_driver, monkeypatch):
     """A driver that has no room for code until torch has given back its idle blocks."""
-    from cuda.bindings.driver import CUresult
-
-    driver, card = MagicMock(), SimpleNamespace(full=True, in_use=False, capturing=False)
-    for name in (
-        *("cuInit", "cuDeviceGet", "cuDeviceGetAttribute", "cuDevicePrimaryCtxRetain"),
-        *("cuCtxPushCurrent", "cuModuleGetFunction", "cuFuncGetAttribute", "cuFuncSetAttribute"),
-        *("cuDriverGetVersion", "cuGetProcAddress"),
-    ):
-        getattr(driver, name).return_value = CUresult.CUDA_SUCCESS, 1
-    driver.cuModuleLoadData = lambda code: (
-        CUresult.CUDA_ERROR_OUT_OF_MEMORY if card.full else CUresult.CUDA_SUCCESS,
+    card = SimpleNamespace(full=True, in_use=False, capturing=False)
+    status = mock_driver.CUresult
+    mock_driver.cuModuleLoadData = lambda code: (
+        status.CUDA_ERROR_OUT_OF_MEMORY if card.full else status.CUDA_SUCCESS,
         1,
     )
-    monkeypatch.setitem(sys.modules, "cuda.bindings.driver", driver)
     monkeypatch.setattr(runtime, "compile_variant", lambda *_: b"code")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (9, 0))
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: card.capturing)
@@ -145,7 +136,7 @@ def card(monkeypatch):
     gpu = runtime.Gpu(0)
     card.load = lambda: gpu.function(plans.VARIANT, "check_ptr")
     yield card
-    assert driver.cuCtxPushCurrent.call_count == driver.cuCtxPopCurrent.call_count
+    assert mock_driver.cuCtxPushCurrent.call_count == mock_driver.cuCtxPopCurrent.call_count
 
 
 @pytest.mark.parametrize("obstacle", ["in_use", "capturing"])

@@ -7,7 +7,6 @@ import sys
 import threading
 from dataclasses import replace
 from types import SimpleNamespace
-from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -109,19 +108,9 @@ def test_ctrl_c_ends_the_processes(processes, tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def card(install, monkeypatch):
+def card(mock_driver, install, monkeypatch):
     """The products on host tensors, with a compiler that only writes down what it is given."""
-    from cuda.bindings.driver import CUresult
-
-    compiler.toolchain()  # NVRTC's bindings import the real driver's
-    driver, card = MagicMock(), SimpleNamespace(together=[], alone=[], broken=None, batches=[])
-    for name in (
-        *("cuInit", "cuDeviceGet", "cuDeviceGetAttribute", "cuDevicePrimaryCtxRetain"),
-        *("cuCtxPushCurrent", "cuModuleGetFunction", "cuFuncGetAttribute", "cuFuncSetAttribute"),
-        *("cuDriverGetVersion", "cuGetProcAddress", "cuModuleLoadData"),
-    ):
-        getattr(driver, name).return_value = CUresult.CUDA_SUCCESS, 1
-    monkeypatch.setitem(sys.modules, "cuda.bindings.driver", driver)
+    card = SimpleNamespace(together=[], alone=[], broken=None, batches=[])
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (8, 0))
     monkeypatch.setattr(gpu, "Chip", lambda real=gpu.Chip, **_: real(108, 163 * 1024))
     monkeypatch.setattr(
