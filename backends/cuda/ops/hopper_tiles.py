@@ -92,12 +92,19 @@ def _against_one_product(problem: Problem) -> Iterator[str]:
     is_tf32, is_outer = problem.dtype == torch.float32, problem.op == "segment_outer"
     is_short = has_short_segments(problem)
     is_narrow = max(problem.k, problem.n) <= 256
-    # Beside a plan's launches the host sets the pace for longer, and here it has maps to make.
-    is_gathered = "order" in problem.flags and not (is_outer and problem.n > 128)
-    few_rows = 2 * tuning.WGMMA_MIN_ROWS if is_gathered else tuning.WGMMA_MIN_ROWS
     if problem.n <= (64 if (is_tf32 or is_outer) and not is_short else 128) or problem.k <= 64:
         yield "has tiles that are too wide for these rows"
     elif is_narrow and is_short and is_outer:
         yield "is slower on short segments"
-    elif is_narrow and not is_short and problem.rows < few_rows:
+    elif is_narrow and not is_short and problem.rows < _least_rows(problem):
         yield "is slower on so few rows"
+
+
+def _least_rows(problem: Problem) -> int:
+    """The rows from which one product of narrow rows is quicker on `wgmma`."""
+    is_outer = problem.op == "segment_outer"
+    if not is_outer and min(problem.k, problem.n) > 128:
+        return tuning.WGMMA_MIN_ROWS // 2  # there `tensorop` already takes longer than the host
+    # Beside a plan's launches the host sets the pace for longer, and here it has maps to make.
+    is_gathered = "order" in problem.flags and not (is_outer and problem.n > 128)
+    return 2 * tuning.WGMMA_MIN_ROWS if is_gathered else tuning.WGMMA_MIN_ROWS
